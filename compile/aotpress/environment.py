@@ -1,0 +1,86 @@
+"""What native code depends on: the torch build and the hardware."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from .errors import SetupError
+
+
+class Environment(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    torch: str
+    cuda: str | None
+    """None for a CPU package, whichever build of torch made it."""
+    architecture: str
+    """A GPU's compute capability (`sm90`) or a CPU's instruction set (`avx2`)."""
+    hardware: str
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.cuda else "cpu"
+
+    @property
+    def variant(self) -> str:
+        backend = f"cu{self.cuda.replace('.', '')}" if self.cuda else "cpu"
+        return f"torch{self.torch}-{backend}-{self.architecture}"
+
+
+def detect(device: str | None = None) -> Environment:
+    """The environment of `device` in this process; by default the GPU's, if there is one."""
+    import torch
+
+    target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    version = torch.__version__.partition("+")[0]
+    if target.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(target.index)
+        name = torch.cuda.get_device_name(target.index)
+        return Environment(
+            torch=version, cuda=torch.version.cuda, architecture=f"sm{major}{minor}", hardware=name
+        )
+    if target.type != "cpu":
+        raise SetupError(
+            f"aotpress compiles for CUDA and CPU, not for {target.type}. Move the model to one of them."
+        )
+
+    # CPU packages stop at AVX2, so that one package serves every recent x86 machine. Matrix products and
+    # convolutions call into torch, which still uses all that the CPU has.
+    capability = torch.backends.cpu.get_cpu_capability().lower().replace(" ", "")
+    machine = platform.machine().lower()
+    architecture = "avx2" if capability in ("avx2", "avx512") else f"{machine}_{capability}"
+    return Environment(torch=version, cuda=None, architecture=architecture, hardware=f"{machine} CPU")
+
+
+def expected() -> Environment:
+    """What a GPU call will probably find. On ZeroGPU the main process only claims an architecture."""
+    claim = detect()
+    override = os.environ.get("AOTPRESS_ARCHITECTURE")
+    if not override or not claim.cuda:
+        return claim
+    if not re.fullmatch(r"sm\d+", override):
+        raise SetupError(f"AOTPRESS_ARCHITECTURE is {override!r}. Write it like sm120, or unset it.")
+    return claim.model_copy(update={"architecture": override})
+
+
+def library_versions(names: Iterable[str]) -> dict[str, str]:
+    """Versions of those libraries that are installed, without importing them."""
+    versions = {}
+    for name in names:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "aotpress"
+    return Path(os.environ.get("AOTPRESS_CACHE") or default).expanduser()

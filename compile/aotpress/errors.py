@@ -1,0 +1,41 @@
+"""The errors that aotpress raises on purpose. Each message names the cause and the cure."""
+
+
+class Error(Exception):
+    """Base class of all of them."""
+
+
+class ConfigError(Error):
+    """A config, or an argument that stands in for one, is not valid."""
+
+
+class StoreError(Error):
+    """A folder or Hub repo cannot be read or written."""
+
+
+class BuildError(Error):
+    """A model could not be turned into a package."""
+
+
+class SetupError(BuildError):
+    """This machine lacks something that the build needs."""
+
+
+class GateError(BuildError):
+    """A compiled graph does not compute what eager computes."""
+
+
+class LoadError(Error):
+    """`load(strict=True)` could not patch the model."""
+
+
+class GuardError(Error):
+    """A call cannot run compiled. It reaches the caller only under `load(strict=True)`."""
+
+
+def summary(error: BaseException) -> str:
+    """Our own message in full; for anything else, its class and first line."""
+    if isinstance(error, Error):
+        return str(error)
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

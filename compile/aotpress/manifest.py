@@ -1,0 +1,176 @@
+"""`manifest.json`: what a package holds, what it was built for, and how it was verified."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+
+from .environment import Environment
+from .errors import StoreError
+from .signature import Output, Signature
+
+FORMAT = 1
+FILE = "manifest.json"
+MAX_BYTES = 1_000_000
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,95}$"
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+"""One path component that cannot leave its folder."""
+
+Weights = Literal["real", "random"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Check(_Record):
+    """The gate's figures for one output on one probe. Errors are norms, relative to the block's update."""
+
+    probe: str
+    output: str
+    maxdiff: float
+    """The largest absolute difference from eager."""
+    error: float
+    bound: float
+    reference: Literal["eager", "float32"]
+    """What `error` is measured against."""
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.bound
+
+    def __str__(self) -> str:
+        return (
+            f"{self.probe}, {self.output}: maxdiff {self.maxdiff:.2e}, "
+            f"error {self.error:.2e} against {self.reference} (bound {self.bound:.2e})"
+        )
+
+
+class Graph(_Record):
+    name: Name
+    modules: tuple[str, ...]
+    """Paths of the modules that it served in the model it was built from."""
+    module_class: str
+    fingerprint: str
+    """Digest of the module's structure."""
+    code: str
+    """Digest of the Python code that defines the module."""
+    signature: Signature
+    output: Output
+    sha256: str
+    checks: tuple[Check, ...] = ()
+    eager_ms: float | None = None
+    compiled_ms: float | None = None
+
+    @property
+    def file(self) -> str:
+        return f"{self.name}.pt2"
+
+    @property
+    def structure_file(self) -> str:
+        return f"{self.name}.structure.json"
+
+
+class Samples(_Record):
+    """Two files under `samples/`, made from one seed."""
+
+    eager: Name
+    aoti: Name
+    psnr: float | None
+    """In decibels. None if they are identical."""
+
+
+class Recipe(_Record):
+    """What was asked for. It is known before any weights load, and decides whether to build."""
+
+    name: Name
+    config_hash: str
+    weights: Weights
+    max_autotune: bool
+    libraries: dict[str, str]
+    """Versions of the libraries that define the model."""
+
+
+class Manifest(Recipe):
+    format: int = FORMAT
+    aotpress: str
+    created: datetime
+    environment: Environment
+    config: dict[str, Any]
+    model: str | None
+    model_commit: str | None
+    inductor_options: dict[str, Any]
+    graphs: tuple[Graph, ...]
+    failures: tuple[str, ...] = ()
+    """Kinds of block that did not compile, and so run eager."""
+    samples: Samples | None = None
+
+    @property
+    def folder(self) -> str:
+        return f"{self.name}/{self.environment.variant}"
+
+    @property
+    def maxdiff(self) -> float:
+        return max((check.maxdiff for graph in self.graphs for check in graph.checks), default=0.0)
+
+    @property
+    def speedup(self) -> float | None:
+        """Over all the modules served, at the first example's size."""
+        eager = sum((graph.eager_ms or 0) * len(graph.modules) for graph in self.graphs)
+        compiled = sum((graph.compiled_ms or 0) * len(graph.modules) for graph in self.graphs)
+        return eager / compiled if compiled else None
+
+    def staleness(self, wanted: Recipe) -> str | None:
+        """Why this package does not satisfy `wanted`, or None if it does."""
+        if self.config_hash != wanted.config_hash:
+            return "the config has changed"
+        for library, version in wanted.libraries.items():
+            if self.libraries.get(library) != version:
+                return f"built with {library} {self.libraries.get(library)}, and {version} is installed"
+        if wanted.weights == "real" and self.weights == "random":
+            return "verified on random weights only"
+        if wanted.max_autotune and not self.max_autotune:
+            return "built without max_autotune"
+        if self.failures:
+            return "some blocks did not compile"
+        return None
+
+    def write(self, folder: Path) -> None:
+        (folder / FILE).write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, path: Path) -> Manifest:
+        label = "/".join(path.parts[-3:])
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise ValueError("it is larger than 1 MB")
+            data = json.loads(path.read_bytes())
+            if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
+                raise NewerFormatError(
+                    f"{label} has format {data['format']!r}, and this aotpress reads {FORMAT}. Upgrade aotpress."
+                )
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        except (OSError, ValueError, RecursionError) as error:
+            problem = str(error)
+        raise DamagedError(f"{label} is damaged ({problem}). Build the package again.")
+
+
+class DamagedError(StoreError):
+    """A package's file is not what was published. A rebuild may replace it."""
+
+
+class NewerFormatError(StoreError):
+    """A later aotpress wrote this package. A rebuild must not replace it."""
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,170 @@
+"""Which calls a graph serves, and what it returns."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from types import CodeType
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+NOTHING = ("None", "dict()")
+"""The two ways to pass no options, as `Signature.constants` writes them."""
+
+
+class TensorFacts(NamedTuple):
+    """A tensor of a live call, without its values."""
+
+    dtype: str
+    device: str
+    shape: tuple[int, ...]
+
+
+class TensorSpec(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    dtype: str
+    device: str
+    shape: tuple[int | str, ...]
+    """A fixed size, an axis, or an expression of axes such as `image_tokens + 512`."""
+
+    @field_validator("shape")
+    @classmethod
+    def _is_arithmetic(cls, shape: tuple[int | str, ...]) -> tuple[int | str, ...]:
+        for size in shape:
+            _parse(str(size))
+        return shape
+
+
+class Signature(BaseModel):
+    """Arguments go by their path in the call: `temb`, `image_rotary_emb.0`, `options.scale`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    tensors: dict[str, TensorSpec]
+    constants: dict[str, str]
+    """Everything that is not a tensor. The graph has these values baked in."""
+    axes: dict[str, tuple[int, int]] = {}
+    """The verified range of each dynamic axis, both ends included."""
+    conditions: tuple[str, ...] = ()
+    """What else tracing assumed about the axes, such as `height % 8 == 0`."""
+    optional: tuple[str, ...] = ()
+    """Arguments for which None and an empty dict were seen to give the same result."""
+
+    @field_validator("conditions")
+    @classmethod
+    def _are_arithmetic(cls, conditions: tuple[str, ...]) -> tuple[str, ...]:
+        for condition in conditions:
+            _parse(condition)
+        return conditions
+
+    def mismatch(self, constants: Mapping[str, str], tensors: Mapping[str, TensorFacts]) -> str | None:
+        """Why the graph must not serve this call, or None if it may."""
+        given = {**constants, **dict.fromkeys(tensors, "a tensor")}
+        built = {**self.constants, **dict.fromkeys(self.tensors, "a tensor")}
+        for path in self.optional:
+            if given.get(path) in NOTHING:
+                given[path] = built[path]
+        if difference := first_difference(given, built):
+            return f"argument {difference}"
+
+        for path, spec in self.tensors.items():
+            tensor = tensors[path]
+            if (tensor.dtype, tensor.device) != (spec.dtype, spec.device):
+                found, wanted = (f"{each.dtype} on {each.device}" for each in (tensor, spec))
+                return f"argument `{path}` is {found}, built for {wanted}"
+            if len(tensor.shape) != len(spec.shape):
+                return self._wrong_shape(path, tensor)
+        return self._size_mismatch(tensors)
+
+    def sizes(self, tensors: Mapping[str, TensorFacts]) -> dict[str, int]:
+        """The size of each axis in a call."""
+        return {axis: tensors[path].shape[dim] for axis, (path, dim) in self._homes().items()}
+
+    def shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor when the axes have these sizes."""
+        return {
+            path: tuple(int(evaluate(str(size), sizes)) for size in spec.shape)
+            for path, spec in self.tensors.items()
+        }
+
+    def _homes(self) -> dict[str, tuple[str, int]]:
+        homes: dict[str, tuple[str, int]] = {}
+        for path, spec in self.tensors.items():
+            for dim, size in enumerate(spec.shape):
+                if isinstance(size, str) and size in self.axes:
+                    homes.setdefault(size, (path, dim))
+        return homes
+
+    def _size_mismatch(self, tensors: Mapping[str, TensorFacts]) -> str | None:
+        sizes = self.sizes(tensors)
+        for axis, (path, dim) in self._homes().items():
+            low, high = self.axes[axis]
+            if not low <= sizes[axis] <= high:
+                return f"argument `{path}` has size {sizes[axis]} in dim {dim}, built for {low} to {high}"
+        for path, spec in self.tensors.items():
+            if tensors[path].shape != tuple(evaluate(str(size), sizes) for size in spec.shape):
+                return self._wrong_shape(path, tensors[path])
+        for condition in self.conditions:
+            if not evaluate(condition, sizes):
+                return f"the sizes {sizes} do not satisfy `{condition}`"
+        return None
+
+    def _wrong_shape(self, path: str, tensor: TensorFacts) -> str:
+        built = ", ".join(map(str, self.tensors[path].shape))
+        return f"argument `{path}` has shape {list(tensor.shape)}, built for [{built}]"
+
+
+class Output(BaseModel):
+    """A node of the value that the module returns. Its tensors are the graph's outputs, in order."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["tensor", "constant", "tuple", "list", "dict", "record"]
+    value: bool | int | float | str | None = None
+    """A constant's value, or `module:Class` for a record (a dataclass or a named tuple)."""
+    items: tuple[tuple[str, Output], ...] = ()
+
+
+def first_difference(given: Mapping[str, str], built: Mapping[str, str]) -> str | None:
+    for path in {**built, **given}:
+        if given.get(path) != built.get(path):
+            return (
+                f"`{path}` is {given.get(path, 'absent')[:120]}, built for {built.get(path, 'absent')[:120]}"
+            )
+    return None
+
+
+def evaluate(expression: str, sizes: Mapping[str, int]) -> float:
+    value: float = eval(_parse(expression), {"__builtins__": _FUNCTIONS}, dict(sizes))
+    return value
+
+
+def axis_name(text: str) -> str:
+    """`text` as a name that an expression can hold."""
+    return re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
+
+
+_FUNCTIONS = {each.__name__: each for each in (min, max, abs, float, math.floor, math.ceil, math.trunc)}
+_ARITHMETIC = (
+    *(ast.Expression, ast.Name, ast.Load, ast.Constant, ast.Call),
+    *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Div, ast.Mod, ast.Pow, ast.UnaryOp, ast.USub),
+    *(ast.BoolOp, ast.boolop, ast.Not, ast.Compare, ast.cmpop),
+)
+
+
+@lru_cache(maxsize=1024)
+def _parse(expression: str) -> CodeType:
+    """Expressions come from manifests, so they get arithmetic and comparisons, and no more."""
+    try:
+        tree = ast.parse(expression, mode="eval")
+    except SyntaxError:
+        raise ValueError(f"{expression!r} is not a size expression") from None
+    for node in ast.walk(tree):
+        if not isinstance(node, _ARITHMETIC) or not isinstance(getattr(node, "value", 0), int | float):
+            raise ValueError(f"{expression!r} is not a size expression")
+    return compile(tree, "<size>", "eval")
