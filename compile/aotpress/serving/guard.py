@@ -1,0 +1,204 @@
+"""The `forward` of a patched module: a graph where that is certain to be right, and eager elsewhere."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import GateError, GuardError
+from ..manifest import Graph
+from ..signature import first_difference
+from . import accuracy, runtime
+from .calls import Call, autocast, output_builder
+from .structure import StandIn, Structure
+
+logger = logging.getLogger("aotpress")
+
+_MAX_REMEMBERED = 256
+"""Limits what a long-running server can pile up, in reasons and in kinds of call."""
+
+
+@dataclass
+class Report:
+    """What `load` did. The counts keep running."""
+
+    patched: list[str] = field(default_factory=list)
+    """Paths of the modules now running compiled."""
+    compiled_calls: int = 0
+    eager_calls: int = 0
+    """Calls to patched modules that fell back."""
+    reasons: list[str] = field(default_factory=list)
+    """Why a package or a call was turned down."""
+
+    def turn_down(self, reason: str) -> None:
+        if reason not in self.reasons and len(self.reasons) < _MAX_REMEMBERED:
+            self.reasons.append(reason)
+            logger.warning("aotpress: %s", reason)
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A published graph, shared by all the modules that it may serve."""
+
+    graph: Graph
+    binary: runtime.Binary
+    trials: dict[str, str | None] = field(default_factory=dict)
+    """For code other than what was traced, by its digest: why the graph failed against it, or None."""
+
+
+class Guard(StandIn):
+    _counting = threading.Lock()
+
+    def __init__(
+        self,
+        module: nn.Module,
+        path: str,
+        structure: Structure,
+        candidates: Sequence[Candidate],
+        report: Report,
+        strict: bool,
+    ) -> None:
+        self.module = module
+        self.path = path
+        self.report = report
+        self._candidates = candidates
+        self._strict = strict
+        self._loaded_facts = structure.facts
+        self._plan: _Plan | None = None
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Keeps `inspect.signature(module.forward)` as it was: pipelines read it."""
+        return accuracy.stock_forward(self.module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled module gets its class's own `forward` back."""
+        return getattr, (self.module, "forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # someone is tracing the model, and wants the real operations
+            return self.__wrapped__(*args, **kwargs)
+        try:
+            result = self._current_plan().run(args, kwargs)
+        except GuardError as error:
+            reason = f"{type(self.module).__name__} cannot run compiled: {error}"
+        else:
+            with self._counting:
+                self.report.compiled_calls += 1
+            return result
+
+        if self._strict:
+            raise GuardError(reason)
+        with self._counting:
+            self.report.eager_calls += 1
+            self.report.turn_down(reason)
+        return self.__wrapped__(*args, **kwargs)
+
+    def _current_plan(self) -> _Plan:
+        plan = self._plan
+        if plan is None or not plan.structure.holds():
+            plan = self._plan = _Plan(self.module, self._candidates, self._loaded_facts)
+        return plan
+
+
+class _Plan:
+    """How to serve calls for as long as the module stays as it is."""
+
+    def __init__(
+        self, module: nn.Module, candidates: Sequence[Candidate], loaded_facts: dict[str, str]
+    ) -> None:
+        self.structure = structure = Structure(module)
+        self._module = module
+        self._signature = inspect.signature(accuracy.stock_forward(module))
+        fitting = (each for each in candidates if each.graph.fingerprint == structure.fingerprint)
+        self._candidates = sorted(fitting, key=lambda each: each.graph.code != structure.code)
+        self._obstacle = structure.obstacle
+        if not self._obstacle and not self._candidates:
+            self._obstacle = f"attribute {first_difference(structure.facts, loaded_facts)}"
+        self._routes: dict[Hashable, Callable[[Call], Any] | str] = {}
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if obstacle := self._obstacle or runtime.interception():
+            raise GuardError(obstacle)
+        call = Call.bind(self._signature, args, kwargs)
+        if torch.is_grad_enabled() and any(
+            each.requires_grad for each in (*call.inputs(), *self.structure.tensors)
+        ):
+            raise GuardError("gradients are being recorded. Call it under `torch.no_grad()`")
+
+        kind = (
+            *call.constants.items(),
+            *((path, x.dtype, x.device, x.shape) for path, x in call.tensors.items()),
+        )
+        route = self._routes.get(kind)
+        if route is None:
+            if len(self._routes) >= _MAX_REMEMBERED:
+                self._routes.clear()
+            route = self._routes[kind] = self._route(call)
+        if isinstance(route, str):
+            raise GuardError(route)
+        return route(call)
+
+    def _route(self, call: Call) -> Callable[[Call], Any] | str:
+        """The first graph that may serve this kind of call, or why none does."""
+        reasons = []
+        for candidate in self._candidates:
+            try:
+                return self._admit(candidate, call)
+            except GuardError as error:
+                reasons.append(str(error))
+        return "; ".join(dict.fromkeys(reasons))
+
+    def _admit(self, candidate: Candidate, call: Call) -> Callable[[Call], Any]:
+        if reason := candidate.graph.signature.mismatch(call.constants, call.facts()):
+            raise GuardError(reason)
+        runner = candidate.binary.runner(self._device(call))
+        build_output = output_builder(candidate.graph.output, type(self._module))
+        weights = self.structure.tensors
+
+        def run(call: Call) -> Any:
+            # Native code takes strides on trust. For a contiguous tensor this copies nothing.
+            inputs = list(map(Tensor.contiguous, (*weights, *call.inputs())))
+            if not call.autocast:
+                return build_output(iter(runner(inputs)))
+            with autocast(dict.fromkeys(call.autocast)):  # the graph already holds the casts
+                return build_output(iter(runner(inputs)))
+
+        code = self.structure.code
+        if code != candidate.graph.code:
+            if code not in candidate.trials:
+                candidate.trials[code] = self._trial(run, call)
+            if failure := candidate.trials[code]:
+                raise GuardError(f"its code has changed since the build, and so has its result ({failure})")
+        return run
+
+    def _trial(self, run: Callable[[Call], Any], call: Call) -> str | None:
+        def compiled(*args: Any, **kwargs: Any) -> Any:
+            return run(Call.bind(self._signature, args, kwargs))
+
+        try:
+            checks = accuracy.compare("first call", self._module, call, compiled)
+        except (GateError, torch.OutOfMemoryError) as error:
+            return str(error)
+        return next((str(check) for check in checks if not check.passed), None)
+
+    def _device(self, call: Call) -> torch.device:
+        """The one device that the graph runs on. Arguments may also be on the CPU, as the signature says."""
+        devices = {path: each.device for path, each in call.tensors.items() if each.device.type != "cpu"}
+        devices.update(
+            zip(self.structure.tensor_paths, (each.device for each in self.structure.tensors), strict=True)
+        )
+        device = next(iter(devices.values()), torch.device("cpu"))
+        for path, other in devices.items():
+            if other != device:
+                raise GuardError(f"`{path}` is on {other}, and the rest on {device}")
+        if device.type not in ("cpu", "cuda"):
+            raise GuardError(f"the weights are on {device}")
+        return device

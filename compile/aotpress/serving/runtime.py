@@ -1,0 +1,82 @@
+"""Runs the native code in a `.pt2` file. Every private torch API that loading needs is in this module."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..environment import Environment, detect
+from ..errors import GuardError, summary
+from ..manifest import DamagedError
+
+Runner = Callable[[list[Tensor]], list[Tensor]]
+
+# By process too: a ZeroGPU worker is a fork, and cannot use what its parent opened.
+_runners: dict[tuple[int, str, torch.device], Runner] = {}
+
+
+class Binary:
+    """A `.pt2` file whose hash has been checked. It is opened at the first call, when the GPU is real."""
+
+    def __init__(self, path: Path, sha256: str, environment: Environment) -> None:
+        self._content = path.read_bytes()  # about 1 MB, and safe from later changes to the store
+        self._sha256 = sha256
+        self._environment = environment
+        if hashlib.sha256(self._content).hexdigest() != sha256:
+            raise DamagedError(
+                f"{path.name} does not have the SHA-256 that its manifest records. "
+                "Build the package again with --force."
+            )
+
+    def runner(self, device: torch.device) -> Runner:
+        key = (os.getpid(), self._sha256, device)
+        if key not in _runners:
+            built, found = self._environment.variant, detect(str(device)).variant
+            if built != found:
+                raise GuardError(f"the package is for {built}, and this is {found}. Build it for {found}.")
+            _runners[key] = self._open(device)
+        return _runners[key]
+
+    def _open(self, device: torch.device) -> Runner:
+        with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
+            file.write(self._content)
+            file.flush()
+            try:
+                # Not `aoti_load_package`: it compiles and runs programs to probe the CPU, which needs a
+                # compiler and up to a minute. Single-threaded, because the other mode waits for the GPU to
+                # finish one block before it launches the next.
+                index = -1 if device.index is None else device.index
+                loader = torch._C._aoti.AOTIModelPackageLoader(file.name, "model", True, 1, index)
+            except RuntimeError as error:
+                raise GuardError(f"the package cannot be opened here ({summary(error)})") from error
+        lock = threading.Lock()
+
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            with lock:
+                return loader.boxed_run(inputs)
+
+        return run
+
+
+def interception() -> str | None:
+    """What is listening in on eager's operations right now, and would miss those inside a graph."""
+    # torch has no public way to ask any of these.
+    modules = torch.nn.modules.module
+    if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+        return "a global forward hook is registered"
+    if torch._C._len_torch_dispatch_stack():
+        return "a TorchDispatchMode is active"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return "torch.jit is tracing"
+    return None
