@@ -34,6 +34,9 @@ class Environment(BaseModel):
         return f"torch{self.torch}-{backend}-{self.architecture}"
 
 
+_seen_by_worker: list[Environment] = []
+
+
 def detect(device: str | None = None) -> Environment:
     """The environment of `device` in this process; by default the GPU's, if there is one."""
     import torch
@@ -61,13 +64,18 @@ def detect(device: str | None = None) -> Environment:
 
 def expected() -> Environment:
     """What a GPU call will probably find. On ZeroGPU the main process only claims an architecture."""
-    claim = detect()
+    claim = _seen_by_worker[-1] if _seen_by_worker else detect()
     override = os.environ.get("AOTPRESS_ARCHITECTURE")
     if not override or not claim.cuda:
         return claim
     if not re.fullmatch(r"sm\d+", override):
         raise SetupError(f"AOTPRESS_ARCHITECTURE is {override!r}. Write it like sm120, or unset it.")
     return claim.model_copy(update={"architecture": override})
+
+
+def remember(found: Environment) -> None:
+    """Correct `expected` with what a GPU worker really ran on."""
+    _seen_by_worker[:] = [found]
 
 
 def library_versions(names: Iterable[str]) -> dict[str, str]:

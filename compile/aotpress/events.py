@@ -56,12 +56,12 @@ class Log:
     def warning(self, text: str) -> None:
         self._say("warning", text)
 
-    def failure(self, error: BaseException) -> str:
+    def failure(self, error: BaseException, culprit: str | None = None) -> str:
         """Log the cause, then the traceback of anything unforeseen. Returns the cause."""
-        cause = redact(summary(error))
+        cause = redact(f"{culprit}: {summary(error)}" if culprit else summary(error))
         self._say("error", cause)
         if not isinstance(error, Error):
-            self._say("traceback", "".join(traceback.format_exception(error)).rstrip())
+            self._say("traceback", traceback_text(error))
         return cause
 
     @contextmanager
@@ -76,6 +76,10 @@ class Log:
 
     def _say(self, kind: Kind, text: str, seconds: float | None = None) -> None:
         self.add(Event(self.name, kind, redact(text), seconds))
+
+
+def traceback_text(error: BaseException) -> str:
+    return redact("".join(traceback.format_exception(error)).rstrip())
 
 
 def redact(text: str) -> str:

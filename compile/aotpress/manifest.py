@@ -153,7 +153,8 @@ class Manifest(Recipe):
             data = json.loads(path.read_bytes())
             if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
                 raise NewerFormatError(
-                    f"{label} has format {data['format']!r}, and this aotpress reads {FORMAT}. Upgrade aotpress."
+                    f"{label} has format {data['format']!r}, and this aotpress reads {FORMAT}. "
+                    "Upgrade aotpress."
                 )
             return cls.model_validate(data)
         except ValidationError as error:

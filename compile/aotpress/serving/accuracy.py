@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..errors import GateError
 from ..manifest import Check
 from .calls import Call, split_output
-from .structure import Structure
+from .structure import Structure, stock_forward
 
 FLOAT32_BOUND = 1e-4
 """Of the update's norm."""
@@ -45,16 +45,10 @@ def compare(probe: str, module: nn.Module, call: Call, compiled: Callable[..., A
     return checks
 
 
-def stock_forward(module: nn.Module) -> Callable[..., Any]:
-    """The class's own `forward`, whatever the instance has been patched with."""
-    forward: Callable[..., Any] = type(module).forward.__get__(module)
-    return forward
-
-
 @contextmanager
 def exact_float32() -> Iterator[None]:
     """TF32 rounds to 1e-3, differently for each kernel, which would drown the float32 bound."""
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
     before = [backend.allow_tf32 for backend in backends]
     for backend in backends:
         backend.allow_tf32 = False

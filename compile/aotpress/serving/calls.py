@@ -71,7 +71,7 @@ class Call:
         )
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> Call:
-        bound = inspect.BoundArguments(self._bound.signature, {**self._bound.arguments, **arguments})  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._bound.signature, {**self._bound.arguments, **arguments})
         return Call(bound, self._positional, self.autocast)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Call:

@@ -17,7 +17,7 @@ from ..manifest import Graph
 from ..signature import first_difference
 from . import accuracy, runtime
 from .calls import Call, autocast, output_builder
-from .structure import StandIn, Structure
+from .structure import StandIn, Structure, stock_forward
 
 logger = logging.getLogger("aotpress")
 
@@ -73,15 +73,6 @@ class Guard(StandIn):
         self._loaded_facts = structure.facts
         self._plan: _Plan | None = None
 
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """Keeps `inspect.signature(module.forward)` as it was: pipelines read it."""
-        return accuracy.stock_forward(self.module)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or pickled module gets its class's own `forward` back."""
-        return getattr, (self.module, "forward")
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # someone is tracing the model, and wants the real operations
             return self.__wrapped__(*args, **kwargs)
@@ -116,7 +107,7 @@ class _Plan:
     ) -> None:
         self.structure = structure = Structure(module)
         self._module = module
-        self._signature = inspect.signature(accuracy.stock_forward(module))
+        self._signature = inspect.signature(stock_forward(module))
         fitting = (each for each in candidates if each.graph.fingerprint == structure.fingerprint)
         self._candidates = sorted(fitting, key=lambda each: each.graph.code != structure.code)
         self._obstacle = structure.obstacle

@@ -155,7 +155,7 @@ def _runnable(snapshot: Snapshot, name: str | None, source: str, patcher: Patche
             f"Run `aotpress build {name or 'NAME'}` with this torch on this kind of hardware."
         )
 
-    manifests = []
+    manifests: list[Manifest] = []
     for package in runnable:
         try:
             manifests += filter(None, [snapshot.manifest(*package)])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from itertools import chain
@@ -196,6 +196,21 @@ class StandIn:
     """Base class of a replacement `forward` that computes what the class's own does."""
 
     module: nn.Module
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Keeps `inspect.signature(module.forward)` as it was: pipelines read it."""
+        return stock_forward(self.module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled module gets its class's own `forward` back."""
+        return getattr, (self.module, "forward")
+
+
+def stock_forward(module: nn.Module) -> Callable[..., Any]:
+    """The class's own `forward`, whatever the instance has been patched with."""
+    forward: Callable[..., Any] = type(module).forward.__get__(module)
+    return forward
 
 
 def has_stock_forward(module: nn.Module) -> bool:

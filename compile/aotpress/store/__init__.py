@@ -8,17 +8,21 @@ from pathlib import Path
 from .base import Snapshot, Store
 from .folder import FolderStore
 
-__all__ = ["Location", "Snapshot", "Store", "open_store"]
+__all__ = ["Location", "Snapshot", "Store", "is_folder", "open_store"]
 
 Location = str | os.PathLike[str]
 
 
-def open_store(location: Location | None = None, token: str | None = None) -> Store:
+def is_folder(location: Location) -> bool:
     """A path, or text that starts with `.`, `/` or `~`, is a folder. Other text is a Hub repo."""
+    return not isinstance(location, str) or location.startswith((".", "/", "~"))
+
+
+def open_store(location: Location | None = None, token: str | None = None) -> Store:
     location = location or os.environ.get("AOTI_DATASET_REPO", "").strip() or "./packages"
-    if not isinstance(location, str) or location.startswith((".", "/", "~")):
+    if is_folder(location):
         return FolderStore(Path(location))
 
     from .hub import HubStore
 
-    return HubStore(location, token)
+    return HubStore(str(location), token)

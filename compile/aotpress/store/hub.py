@@ -72,6 +72,7 @@ class HubStore:
             self._api.auth_check(self._repo, repo_type="dataset", write=True)
 
     def publish(self, package: Path, built: Manifest) -> str:
+        self.create()
         with self._explained("write to"):
             for _ in range(_COMMIT_ATTEMPTS - 1):
                 try:

@@ -1,0 +1,100 @@
+"""Runs the examples, and sorts the calls that reach the targets into kinds."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import GuardError
+from ..serving.calls import Call
+from ..serving.modules import forwards_replaced
+from ..serving.structure import StandIn, Structure, stock_forward
+
+Example = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One call that a module received, with its own copy of the tensors."""
+
+    path: str
+    module: nn.Module
+    call: Call
+
+
+@dataclass
+class Kind:
+    """Calls that differ only in sizes and values, to modules that differ only in their weights."""
+
+    fingerprint: str
+    code: str
+    paths: dict[str, None] = field(default_factory=dict)
+    first: dict[Hashable, Record] = field(default_factory=dict)
+    """By shapes."""
+    last: dict[Hashable, Record] = field(default_factory=dict)
+    """By shapes: as a rule another block, at another step."""
+
+    @property
+    def module_class(self) -> str:
+        return type(next(iter(self.first.values())).module).__name__
+
+    def add(self, record: Record) -> None:
+        shapes = tuple(tensor.shape for tensor in record.call.inputs())
+        self.paths[record.path] = None
+        self.first.setdefault(shapes, record)
+        self.last[shapes] = record
+
+
+@dataclass
+class Capture:
+    kinds: dict[Hashable, Kind] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """By path: why a module's calls cannot be compiled."""
+
+    @property
+    def paths(self) -> set[str]:
+        return {path for kind in self.kinds.values() for path in kind.paths} | set(self.obstacles)
+
+
+def capture(targets: Mapping[str, nn.Module], examples: Iterable[Example]) -> Capture:
+    found = Capture()
+    recorders = {module: _Recorder(module, path, found) for path, module in targets.items()}
+    with forwards_replaced(recorders), torch.no_grad():
+        for example in examples:
+            example()
+    return found
+
+
+class _Recorder(StandIn):
+    """Stands where the guard will stand, and so sees just what the guard will see."""
+
+    def __init__(self, module: nn.Module, path: str, found: Capture) -> None:
+        self.module = module
+        self._path = path
+        self._found = found
+        self._signature = inspect.signature(stock_forward(module))
+        self._structure = Structure(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._record(Call.bind(self._signature, args, kwargs))
+        except GuardError as error:
+            self._found.obstacles[self._path] = str(error)
+        return self.__wrapped__(*args, **kwargs)
+
+    def _record(self, call: Call) -> None:
+        if not self._structure.holds():
+            self._structure = Structure(self.module)
+        structure = self._structure
+        if structure.obstacle:
+            raise GuardError(structure.obstacle)
+        tensors = ((path, each.dtype, each.device, len(each.shape)) for path, each in call.facts().items())
+        key = (structure.fingerprint, structure.code, frozenset(call.constants.items()), frozenset(tensors))
+        kind = self._found.kinds.setdefault(key, Kind(structure.fingerprint, structure.code))
+        with torch.inference_mode(False):  # or the copies could not be traced
+            kind.add(Record(self._path, self.module, call.mapped(lambda tensor: tensor.detach().clone())))

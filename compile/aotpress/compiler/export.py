@@ -1,0 +1,232 @@
+"""From a module and a call to a `.pt2` file. Every private torch API that compiling needs is here."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch._inductor import cpp_builder, cpu_vec_isa
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from ..environment import Environment
+from ..errors import BuildError
+from ..serving.accuracy import exact_float32
+from ..serving.calls import Call, split_output
+from ..serving.structure import Structure, stock_forward
+from ..signature import Output, Signature, TensorSpec
+from .axes import Dynamic
+
+
+def inductor_options(environment: Environment, max_autotune: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        # Stating the answer keeps Inductor from compiling and running test programs to find it, which
+        # takes up to a minute. A CUDA graph has no use for vector instructions.
+        "cpp.vec_isa_ok": environment.architecture == "avx2",
+        # Otherwise the builder's thread count is baked in.
+        "cpp.dynamic_threads": True,
+    }
+    return options | {"max_autotune": True} if max_autotune else options
+
+
+class Program:
+    """A module traced as a function of its weights and of one kind of call."""
+
+    output: Output
+
+    def __init__(self, module: nn.Module, call: Call, dims: Sequence[Dynamic]) -> None:
+        self._call = call
+        self._dims = dims
+        structure = Structure(module)
+        paths = sorted(call.tensors)
+
+        def function(weights: Sequence[Tensor], arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            with structure.replaced(weights):
+                result = call.with_tensors(dict(zip(paths, arguments, strict=True))).run(
+                    stock_forward(module)
+                )
+            self.output, tensors = split_output(result)
+            return tuple(tensors.values())
+
+        inputs = _separate([*structure.tensors, *call.inputs()])
+        count = len(structure.tensors)
+        free = [
+            {dim: torch.export.Dim.AUTO for name, dim in (each.place for each in dims) if name == path}
+            for path in paths
+        ]
+        try:
+            with _tracing():
+                self._exported = torch.export.export(
+                    _Function(function),
+                    (inputs[:count], inputs[count:]),
+                    dynamic_shapes=([None] * count, free),
+                    strict=False,
+                )
+        except GuardOnDataDependentSymNode as error:
+            raise BuildError(f"it branches on a tensor's values, at {_culprit(error)}") from error
+
+        fakes = [node.meta["val"] for node in self._exported.graph.find_nodes(op="placeholder")]
+        self._fakes = dict(zip(paths, fakes[len(fakes) - len(paths) :], strict=True))
+        self._shape_env: ShapeEnv = fakes[0].fake_mode.shape_env
+        self._bound_sizes()
+
+    def compile(self, file: Path, environment: Environment, options: dict[str, Any]) -> None:
+        with _portable(environment), _tracing():
+            torch._inductor.aoti_compile_and_package(
+                self._exported, package_path=str(file), inductor_configs=dict(options)
+            )
+
+    def signature(self) -> Signature:
+        """The calls that the graph is right for. Compiling may assume more about them, so ask afterwards."""
+        axes, solution = self._axes()
+        ranges = {symbol: ValueRanges(each.low, each.high) for symbol, each in axes.items()}
+        env = self._shape_env
+        assumed = [guard.expr for guard in env.guards]
+        assumed += [each.expr for asserts in env.deferred_runtime_asserts.values() for each in asserts]
+        conditions = (env.replace(each).xreplace(solution) for each in assumed)
+        return Signature(
+            tensors={
+                path: TensorSpec(
+                    dtype=facts.dtype,
+                    device=facts.device,
+                    shape=tuple(
+                        _written(self._size(path, dim).xreplace(solution)) for dim in range(len(facts.shape))
+                    ),
+                )
+                for path, facts in self._call.facts().items()
+            },
+            constants=self._call.constants,
+            axes={each.name: (each.low, each.high) for each in axes.values()},
+            # A condition with other symbols is on a tensor's values, and the graph checks it for itself.
+            conditions=tuple(
+                dict.fromkeys(
+                    str(_written(each))
+                    for each in conditions
+                    if each.free_symbols <= set(axes) and not _always(each, ranges)
+                )
+            ),
+        )
+
+    def _size(self, path: str, dim: int) -> sympy.Expr:
+        size = self._fakes[path].shape[dim]
+        return (
+            self._shape_env.replace(size.node.expr) if isinstance(size, torch.SymInt) else sympy.Integer(size)
+        )
+
+    def _axes(self) -> tuple[dict[sympy.Symbol, Dynamic], dict[sympy.Symbol, sympy.Expr]]:
+        """Dims that are enough to give every size, and each of the tracer's symbols in terms of them."""
+        axes: dict[sympy.Symbol, Dynamic] = {}
+        solution: dict[sympy.Symbol, sympy.Expr] = {}
+        for each in sorted(
+            self._dims, key=lambda each: (not each.declared, not self._size(*each.place).is_Symbol)
+        ):
+            size = self._size(*each.place).xreplace(solution)
+            axis = sympy.Symbol(each.name, integer=True, positive=True)
+            unknown = sorted(size.free_symbols - set(axes), key=str)
+            if unknown and size.is_polynomial() and sympy.degree(size, unknown[0]) == 1:
+                found = {unknown[0]: sympy.solve(size - axis, unknown[0])[0]}
+                solution = {symbol: value.xreplace(found) for symbol, value in solution.items()} | found
+                axes[axis] = each
+            elif each.declared:  # Dim.AUTO gives way without a word
+                raise BuildError(
+                    f"the axis `{each.name}` did not stay dynamic: the model fixes it at {_written(size)}. "
+                    "List every dim that varies with it in `dims`, or remove the axis."
+                )
+        return axes, solution
+
+    def _bound_sizes(self) -> None:
+        """Told how large the sizes can get, Inductor indexes with 32 bits, which is faster."""
+        axes, solution = self._axes()
+        ranges = {symbol: ValueRanges(each.low, each.high) for symbol, each in axes.items()}
+        for symbol, size in solution.items():
+            known = self._shape_env.var_to_range[symbol]
+            high = max(sympy.ceiling(bound_sympy(size, ranges).upper), known.lower + 1)  # never one value
+            self._shape_env.var_to_range[symbol] = ValueRanges(known.lower, min(known.upper, high))
+
+
+class _Function(nn.Module):
+    """A module without state, so that export finds no weights to put into the package."""
+
+    def __init__(self, function: Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, ...]]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, weights: Sequence[Tensor], arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return self._function(weights, arguments)
+
+
+def _separate(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Contiguous, and each with memory of its own: tracing wires two inputs that share it into one."""
+    seen: set[int] = set()
+    separate = []
+    for tensor in map(Tensor.detach, tensors):
+        address = tensor.untyped_storage().data_ptr()
+        fresh = torch.empty(tensor.shape, device="meta")
+        if (
+            address in seen
+            or tensor.storage_offset()
+            or tensor.stride() != fresh.stride()
+            or tensor.is_inference()
+        ):
+            tensor = torch.empty_like(fresh, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        seen.add(address)
+        separate.append(tensor)
+    return separate
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    # Eager considers NNPACK for a batch of 16 or more, and tracing would take that for a limit of the graph.
+    with torch.no_grad(), exact_float32(), torch.backends.nnpack.flags(enabled=False):
+        yield
+
+
+@contextmanager
+def _portable(environment: Environment) -> Iterator[None]:
+    """Inductor builds for the very CPU that it runs on, and has no option to do otherwise."""
+    native_flags = cpp_builder._get_optimization_cflags
+    avx2 = environment.architecture == "avx2"
+
+    def flags(*args: Any, **kwargs: Any) -> tuple[list[str], list[str]]:
+        compiling, linking = native_flags(*args, **kwargs)
+        compiling = [flag for flag in compiling if flag != "march=native"] + ["march=x86-64-v3"] * avx2
+        return compiling, [*linking, "Wl,-z,noexecstack"]  # glibc 2.41 refuses an executable stack
+
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns about its own code
+        stack.enter_context(mock.patch.object(cpp_builder, "_get_optimization_cflags", flags))
+        stack.enter_context(
+            mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: [cpu_vec_isa.VecAVX2()] * avx2)
+        )
+        yield
+
+
+def _always(condition: sympy.Basic, ranges: dict[sympy.Symbol, ValueRanges[Any]]) -> bool:
+    try:
+        return bool(bound_sympy(condition, ranges).lower == sympy.true)
+    except (AssertionError, NotImplementedError, KeyError):  # beyond its interval arithmetic
+        return False
+
+
+def _written(expression: sympy.Basic) -> int | str:
+    if expression.is_Integer:
+        return int(expression)
+    return str(PythonPrinter().doprint(expression)).replace("math.", "")
+
+
+def _culprit(error: BaseException) -> str:
+    """The innermost line of the model's own code in a traceback."""
+    ours = (Path(torch.__file__).parent, Path(__file__).parents[1])
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = [each for each in frames if not any(map(Path(each.filename).is_relative_to, ours))] or frames
+    return f"{Path(frame[-1].filename).name}:{frame[-1].lineno}: `{frame[-1].line}`"

@@ -1,0 +1,94 @@
+"""From kinds of call to compiled graphs."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..config import Axis
+from ..environment import Environment
+from ..errors import BuildError
+from ..events import Log
+from ..manifest import Graph
+from ..serving.calls import Call
+from ..serving.structure import Structure
+from ..signature import Signature, axis_name
+from .axes import dynamic_dims, traceable
+from .capture import Kind, Record
+from .export import Program
+from .purity import optional_arguments, require_pure
+
+
+class Compiler:
+    """Writes the graphs of one package into its folder."""
+
+    def __init__(
+        self,
+        folder: Path,
+        environment: Environment,
+        axes: Mapping[str, Axis],
+        options: dict[str, Any],
+        log: Log,
+    ) -> None:
+        self.graphs: list[Graph] = []
+        self._folder = folder
+        self._environment = environment
+        self._axes = axes
+        self._options = options
+        self._log = log
+
+    def compile(self, kind: Kind) -> None:
+        """One graph, unless the model's code takes different paths for different sizes."""
+        waiting = list(kind.first.values())
+        require_pure(waiting[0].module, waiting[0].call)
+        while waiting:
+            graph = self._graph(kind, waiting)
+            left = [record for record in waiting if not admits(graph.signature, record.call)]
+            if len(left) == len(waiting):
+                reason = graph.signature.mismatch(left[0].call.constants, left[0].call.facts())
+                raise BuildError(
+                    f"its graph serves none of the examples: {reason}. Add an example of another size."
+                )
+            self.graphs.append(graph)
+            if waiting := left:
+                self._log.info(f"{graph.name} does not hold for every size seen, so another graph follows")
+
+    def _graph(self, kind: Kind, records: Sequence[Record]) -> Graph:
+        name = self._unused_name(kind.module_class)
+        module, calls = records[0].module, [record.call for record in records]
+        file = self._folder / f"{name}.pt2"
+
+        with self._log.stage(f"export {name}"):
+            dims = dynamic_dims(calls, self._axes)
+            program = Program(module, traceable(calls, dims), dims)
+        with self._log.stage(f"compile {name}"):
+            program.compile(file, self._environment, self._options)
+
+        graph = Graph(
+            name=name,
+            modules=tuple(kind.paths),
+            module_class=kind.module_class,
+            fingerprint=kind.fingerprint,
+            code=kind.code,
+            signature=program.signature().model_copy(
+                update={"optional": optional_arguments(module, calls[0])}
+            ),
+            output=program.output,
+            sha256=hashlib.sha256(file.read_bytes()).hexdigest(),
+        )
+        (self._folder / graph.structure_file).write_text(json.dumps(Structure(module).facts, indent=0))
+        ranges = "".join(f", {axis} {low} to {high}" for axis, (low, high) in graph.signature.axes.items())
+        self._log.info(f"{name}: {file.stat().st_size / 1e6:.2f} MB for {len(kind.paths)} module(s){ranges}")
+        return graph
+
+    def _unused_name(self, module_class: str) -> str:
+        stem = axis_name(module_class)[:80] or "Module"
+        twins = sum(graph.name.partition("-")[0] == stem for graph in self.graphs)
+        return f"{stem}-{twins + 1}" if twins else stem
+
+
+def admits(signature: Signature, call: Call) -> bool:
+    return signature.mismatch(call.constants, call.facts()) is None

@@ -1,0 +1,66 @@
+"""What one eager run tells about a module: whether a graph can stand in for it at all."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import BuildError
+from ..serving.calls import Call, split_output
+from ..serving.structure import Structure, stock_forward
+from ..signature import NOTHING, first_difference
+
+
+def require_pure(module: nn.Module, call: Call) -> None:
+    """A graph returns tensors and does nothing else, so neither may the module."""
+    before, copy, draws = Structure(module), call.mapped(torch.clone), _random_state()
+    versions = _versions(before)
+    with torch.no_grad():
+        split_output(copy.run(stock_forward(module)))
+
+    for path, tensor in call.tensors.items():
+        if not _identical(tensor, copy.tensors[path]):
+            raise BuildError(
+                f"it changes its argument `{path}` in place. Choose a target around or inside it."
+            )
+    if not all(map(torch.equal, draws, _random_state())):
+        raise BuildError(
+            "it draws random numbers. Call `.eval()` on the model, or pass the draws as arguments."
+        )
+    changed = [f"`{path}`" for path, version in _versions(before).items() if version != versions[path]]
+    if change := next(iter(changed), None) or first_difference(Structure(module).facts, before.facts):
+        raise BuildError(
+            f"it changes its own state ({change}). Call `.eval()` on the model, or choose another target."
+        )
+
+
+def optional_arguments(module: nn.Module, call: Call) -> tuple[str, ...]:
+    """Bags of options for which None and `{}` give the very same result: callers use either for "none"."""
+
+    def result(name: str, value: object) -> list[Tensor]:
+        with torch.no_grad():
+            return list(
+                split_output(call.with_arguments({name: value}).run(stock_forward(module)))[1].values()
+            )
+
+    def indifferent(name: str) -> bool:
+        try:
+            return all(_identical(*pair) for pair in zip(result(name, None), result(name, {}), strict=True))
+        except (TypeError, AttributeError, KeyError, ValueError):
+            return False
+
+    bags = (path for path, value in call.constants.items() if path.endswith("_kwargs") and value in NOTHING)
+    return tuple(path for path in bags if "." not in path and indifferent(path))
+
+
+def _identical(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _versions(structure: Structure) -> dict[str, int]:
+    tensors = zip(structure.tensor_paths, structure.tensors, strict=True)
+    return {path: tensor._version for path, tensor in tensors if not tensor.is_inference()}
+
+
+def _random_state() -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
