@@ -1,0 +1,45 @@
+"""Compile models ahead of time, verify them against eager, and load them in one line."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import BuildError, ConfigError, Error, GateError, GuardError, LoadError, SetupError, StoreError
+from .version import __version__
+
+if TYPE_CHECKING:
+    from .live import publish
+    from .serving.guard import Report
+    from .serving.loader import load, unload
+    from .workflow import Result
+
+__all__ = [
+    "BuildError",
+    "ConfigError",
+    "Error",
+    "GateError",
+    "GuardError",
+    "LoadError",
+    "Report",
+    "Result",
+    "SetupError",
+    "StoreError",
+    "__version__",
+    "load",
+    "publish",
+    "unload",
+]
+
+# Resolved on first use: `import aotpress` may come before `import spaces`, so it must not import torch.
+_LAZY = {
+    "Report": ".serving.guard",
+    "load": ".serving.loader",
+    "unload": ".serving.loader",
+    "Result": ".workflow",
+    "publish": ".live",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name], __name__), name)

@@ -1,0 +1,137 @@
+"""From a model to a verified package in a folder. Only this needs the GPU, and it never uploads."""
+
+from __future__ import annotations
+
+import gc
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+
+import torch
+
+from .compiler.axes import declared_places
+from .compiler.capture import Capture, capture
+from .compiler.export import inductor_options
+from .compiler.graphs import Compiler
+from .compiler.targets import find_targets
+from .compiler.verify import loaded, verify
+from .config import Config
+from .environment import Environment, detect
+from .errors import BuildError, ConfigError, GateError
+from .events import Log
+from .manifest import Manifest, Recipe, Samples
+from .serving.guard import Guard
+from .serving.modules import forwards_replaced, named_modules
+from .subjects.base import SampledSubject, Subject
+from .subjects.pipeline import PipelineSource
+from .version import __version__
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that a GPU worker needs to know."""
+
+    source: PipelineSource
+    recipe: Recipe
+    folder: Path
+
+
+def fulfil(order: Order, log: Log) -> Manifest:
+    """Load a config's model and build it."""
+    gc.collect()  # an earlier config's model may still hold the GPU's memory
+    torch.cuda.empty_cache()
+    source, environment = order.source, detect()
+    log.info(f"building {environment.variant} on {environment.hardware}")
+    with log.stage(f"load {order.recipe.weights} weights"):
+        subject = source.load(environment.device)
+    built = build(subject, source.config, order.recipe, environment, order.folder, log)
+    (order.folder / "config.toml").write_text(source.config.text, encoding="utf-8")
+    samples = _samples(subject, built, order.folder, log)
+    return built.model_copy(update={"samples": samples, "model_commit": source.commit})
+
+
+def build(
+    subject: Subject, config: Config, recipe: Recipe, environment: Environment, folder: Path, log: Log
+) -> Manifest:
+    patched = (
+        each for each in named_modules(subject.model).values() if isinstance(vars(each).get("forward"), Guard)
+    )
+    with forwards_replaced(
+        dict.fromkeys(patched)
+    ):  # a package that is loaded already must not pass for eager
+        with log.stage("capture"):
+            traced, fresh = (survey(subject, config, seed) for seed in (1, 2))
+        package = _compile(traced, config, recipe, environment, folder, log)
+        with log.stage("verify"):
+            graphs = tuple(verify(graph, package, folder, (fresh, traced), log) for graph in package.graphs)
+        package = package.model_copy(update={"graphs": graphs})
+        log.info(f"verified: maxdiff {package.maxdiff:.2e}, speed-up {package.speedup:.2f}x")
+        return package
+
+
+def survey(subject: Subject, config: Config, seed: int) -> Capture:
+    """The calls that the examples make to the config's targets."""
+    found = capture(find_targets(subject.model, config.targets), subject.examples(seed))
+    if not found.kinds and not found.obstacles:
+        raise BuildError(
+            "The examples never call a target. Check `targets`, and that each example runs the model."
+        )
+    calls = [record.call for kind in found.kinds.values() for record in kind.first.values()]
+    for name, axis in config.axes.items():
+        if calls and not any(declared_places(call, axis) for call in calls):
+            tensors = ", ".join(dict.fromkeys(path for call in calls for path in call.tensors))
+            raise ConfigError(f"The axis `{name}` is in no call: {axis.dims[0]} is not a dim of {tensors}.")
+    return found
+
+
+def _compile(
+    traced: Capture, config: Config, recipe: Recipe, environment: Environment, folder: Path, log: Log
+) -> Manifest:
+    options = inductor_options(environment, recipe.max_autotune)
+    compiler = Compiler(folder, environment, config.axes, options, log)
+    failures = [log.failure(BuildError(why), path or "The model") for path, why in traced.obstacles.items()]
+    for kind in traced.kinds.values():
+        try:
+            compiler.compile(kind)
+        except Exception as error:  # noqa: BLE001  Export and Inductor raise anything, and other kinds may yet compile.
+            failures.append(
+                log.failure(error, f"{kind.module_class} at {next(iter(kind.paths)) or 'the top'}")
+            )
+    if not compiler.graphs:
+        raise BuildError(f"Nothing compiled. {failures[0]}")
+    return Manifest(
+        **dict(recipe),
+        aotpress=__version__,
+        created=datetime.now(timezone.utc).replace(microsecond=0),
+        environment=environment,
+        config=config.settings(),
+        model=config.model,
+        model_commit=None,
+        inductor_options=options,
+        graphs=tuple(compiler.graphs),
+        failures=tuple(failures),
+    )
+
+
+def _samples(subject: SampledSubject, package: Manifest, folder: Path, log: Log) -> Samples | None:
+    with log.stage("sample with eager"):
+        eager = subject.sample()
+    with log.stage("sample with AOTI"), loaded(subject.model, package, folder, strict=False) as report:
+        compiled = subject.sample()
+    if not package.failures and (report.eager_calls or not report.compiled_calls):
+        reason = next(iter(report.reasons), "no target was called")
+        raise GateError(
+            f"The sample did not run compiled: {reason}. Raise `capture_steps`, so that capture sees it."
+        )
+    if eager is None or compiled is None:
+        return None
+    psnr = eager.psnr(compiled)
+    likeness = "identical" if psnr is None else f"PSNR {psnr:.1f} dB"
+    log.info(
+        f"samples: {likeness}, from {report.compiled_calls} compiled and {report.eager_calls} eager calls"
+    )
+    return Samples(
+        eager=eager.save(folder / "samples", "eager"),
+        aoti=compiled.save(folder / "samples", "aoti"),
+        psnr=psnr,
+    )

@@ -1,0 +1,43 @@
+"""What a build needs of the thing that it compiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from .samples import Sample
+
+
+class Subject(Protocol):
+    @property
+    def model(self) -> Any:
+        """A pipeline or a module."""
+
+    def examples(self, seed: int) -> Sequence[Callable[[], object]]:
+        """Short runs that, between them, make every kind of call."""
+
+
+class SampledSubject(Subject, Protocol):
+    def sample(self) -> Sample | None:
+        """A full run for people to look at, from the same seed each time."""
+
+
+@dataclass(frozen=True)
+class LiveModel:
+    """A model and examples that the caller of `aotpress.publish` made."""
+
+    model: Any
+    runs: Sequence[Callable[[], object]]
+
+    def examples(self, seed: int) -> Sequence[Callable[[], object]]:
+        def run_all() -> None:
+            gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+            with torch.random.fork_rng(gpus):
+                torch.manual_seed(seed)
+                for run in self.runs:
+                    run()
+
+        return [run_all]

@@ -1,0 +1,120 @@
+"""Models with seeded random weights, laid out exactly as `from_pretrained` would lay them out."""
+
+from __future__ import annotations
+
+import json
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import tokenizers
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from ..errors import ConfigError
+from .checkpoints import INDEX
+
+BYTE_TOKENIZER = "ByteTokenizer"
+
+
+def library_class(name: object) -> Any:
+    """Only these two libraries are searched: a config never gets to run code of its own choosing."""
+    for library in (diffusers, transformers):
+        if isinstance(name, str) and isinstance(found := getattr(library, name, None), type):
+            return found
+    raise ConfigError(
+        f"Neither diffusers nor transformers has a class {name!r}. Check its spelling, or upgrade them."
+    )
+
+
+def make(spec: Any, dtype: torch.dtype, device: str) -> Any:
+    """A table with a `class` becomes an object of that class. Other values stay as they are."""
+    if not (isinstance(spec, dict) and "class" in spec):
+        return spec
+    arguments = {key: make(value, dtype, device) for key, value in spec.items() if key != "class"}
+    if spec["class"] == BYTE_TOKENIZER:
+        return _byte_tokenizer(**arguments)
+    cls = library_class(spec["class"])
+    if issubclass(cls, transformers.PreTrainedModel):
+        return random_module(lambda: cls(cls.config_class(**arguments)), dtype, device)
+    if issubclass(cls, nn.Module):
+        return random_module(lambda: cls(**arguments), dtype, device)
+    return cls(**arguments)
+
+
+def random_components(folder: Path, dtype: torch.dtype, device: str) -> dict[str, nn.Module]:
+    """The modules of a saved pipeline, from their config files alone."""
+
+    def component(name: str, cls: Any) -> nn.Module:
+        home = folder / name if (folder / name).is_dir() else folder
+        if issubclass(cls, transformers.PreTrainedModel):
+            return random_module(lambda: cls(cls.config_class.from_pretrained(home)), dtype, device)
+        return random_module(lambda: cls.from_config(cls.load_config(home)), dtype, device)
+
+    index = json.loads((folder / INDEX).read_bytes())
+    named = {name: entry for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
+    classes = {
+        name: library_class(cls)
+        for name, (home, cls) in named.items()
+        if home in ("diffusers", "transformers")
+    }
+    return {name: component(name, cls) for name, cls in classes.items() if issubclass(cls, nn.Module)}
+
+
+def random_module(construct: Callable[[], nn.Module], dtype: torch.dtype, device: str) -> nn.Module:
+    """The weights are made where they are needed: the usual initialisation takes minutes at full size."""
+    with init_empty_weights(include_buffers=False), _default_dtype(dtype):
+        module = construct()
+    precise = set(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+    if not isinstance(module, transformers.PreTrainedModel) or dtype == torch.float16:
+        precise |= set(getattr(module, "_keep_in_fp32_modules", None) or ())
+
+    state = {}
+    for name, tensor in module.state_dict().items():
+        wanted = torch.float32 if precise & set(name.split(".")) else dtype
+        value = _random(name, tensor.shape, device) if tensor.is_meta else tensor
+        state[name] = value.to(wanted) if value.is_floating_point() else value
+    module.load_state_dict(state, assign=True)
+    return module.to(device).eval()
+
+
+def _random(name: str, shape: torch.Size, device: str) -> Tensor:
+    """Nothing starts at zero: a gate that does would hide whatever comes before it."""
+    noise = torch.randn(
+        shape, device=device, generator=torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    )
+    fan_in = math.prod(shape[1:])
+    if fan_in > 1:
+        return noise.mul_(fan_in**-0.5)
+    return noise.mul_(0.1).add_(name.endswith(("weight", "gamma")))
+
+
+def _byte_tokenizer(special_tokens: list[str] | None = None, **settings: Any) -> Any:
+    """One token for each byte, so that there is no vocabulary to download."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {
+        token: index for index, token in enumerate(["<pad>", "</s>", *(special_tokens or ()), *alphabet])
+    }
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(special_tokens or [])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="</s>", **settings
+    )
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

@@ -1,0 +1,57 @@
+"""Pictures and videos that a pipeline made."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Sample:
+    frames: list[Image.Image]
+
+    @classmethod
+    def of(cls, output: Any) -> Sample | None:
+        """From a pipeline's output, if that holds pictures."""
+        pictures = getattr(output, "images", None)
+        if isinstance(pictures, list) and pictures and isinstance(pictures[0], Image.Image):
+            return cls([_grid(pictures)])
+        return None
+
+    def save(self, folder: Path, stem: str) -> str:
+        """Returns the file's name."""
+        folder.mkdir(exist_ok=True)
+        self.frames[0].save(folder / f"{stem}.png")
+        return f"{stem}.png"
+
+    def psnr(self, other: Sample) -> float | None:
+        """In decibels, or None for identical samples."""
+        pairs = zip(self.frames, other.frames, strict=True)
+        error = np.mean(
+            [np.mean((np.asarray(a, np.float32) - np.asarray(b, np.float32)) ** 2) for a, b in pairs]
+        )
+        return 10 * math.log10(255**2 / error) if error else None
+
+
+def drawing(width: int, height: int) -> Image.Image:
+    """An input picture for editing pipelines that needs no file: a gradient, a disc and some bars."""
+    y, x = np.meshgrid(np.linspace(0, 1, height), np.linspace(0, 1, width), indexing="ij")
+    pixels = np.stack([0.35 + 0.5 * y, 0.6 + 0.2 * y, 0.95 - 0.2 * y], axis=-1)
+    pixels[np.hypot((x - 0.68) * width, (y - 0.3) * height) < 0.14 * min(width, height)] = (1.0, 0.8, 0.2)
+    pixels[y > 0.7 + 0.06 * np.sin(7 * x)] = (0.2, 0.55, 0.3)
+    pixels[(y > 0.5) & (y < 0.85) & (x > 0.1) & (x < 0.4) & (x * 20 % 2 < 1)] = (0.75, 0.2, 0.2)
+    return Image.fromarray((pixels * 255).astype(np.uint8))
+
+
+def _grid(pictures: list[Image.Image]) -> Image.Image:
+    columns = math.ceil(math.sqrt(len(pictures)))
+    width, height = pictures[0].size
+    grid = Image.new("RGB", (columns * width, math.ceil(len(pictures) / columns) * height))
+    for index, picture in enumerate(pictures):
+        grid.paste(picture, (index % columns * width, index // columns * height))
+    return grid

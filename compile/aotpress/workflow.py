@@ -1,0 +1,174 @@
+"""The whole job for a list of configs: check access, skip what is published, build the rest, publish it."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from filelock import FileLock
+
+from . import doctor, manifest
+from .environment import Environment, cache_folder, expected
+from .errors import BuildError, StoreError
+from .events import Listener, Log
+from .manifest import DamagedError, Manifest, Recipe, digest
+from .store import Snapshot, Store
+
+if TYPE_CHECKING:
+    from .build import Order
+    from .config import Config
+
+Runner = Callable[["Order", Log], Manifest]
+"""Fulfils an order: in this process, or in a GPU worker."""
+
+Builder = Callable[[Path], Manifest]
+"""Fills a folder with a package."""
+
+Preparation = Callable[[], Builder]
+"""Does all that needs no GPU: downloads, and checks of the input."""
+
+
+@dataclass(frozen=True)
+class State:
+    """Where one config stands in a store."""
+
+    name: str
+    status: Literal["published", "missing", "stale"]
+    reason: str | None = None
+    """Why it is stale."""
+    manifest: Manifest | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    status: Literal["published", "skipped", "failed"]
+    error: str | None = None
+    manifest: Manifest | None = None
+    location: str | None = None
+    """The package's folder, or the URL of the commit."""
+
+
+def state(recipe: Recipe, snapshot: Snapshot | None, environment: Environment) -> State:
+    """Loads no weights and takes no GPU."""
+    try:
+        found = snapshot.manifest(recipe.name, environment.variant) if snapshot else None
+    except DamagedError as error:
+        return State(recipe.name, "stale", str(error))
+    if found is None:
+        return State(recipe.name, "missing")
+    reason = found.staleness(recipe)
+    return State(recipe.name, "stale" if reason else "published", reason, found)
+
+
+def run(
+    configs: Iterable[Config],
+    store: Store,
+    listener: Listener,
+    *,
+    force: bool = False,
+    max_autotune: bool = False,
+    runner: Runner | None = None,
+) -> Iterator[Result]:
+    for config in configs:
+        log, recipe = Log(config.name, listener), config.recipe(max_autotune)
+        try:
+            prepare = partial(_prepare, config, recipe, runner, log)
+            result = deliver(recipe, expected(), prepare, store, force, log)
+        except Exception as error:  # noqa: BLE001  One config's failure must not stop the others.
+            result = Result(config.name, "failed", log.failure(error))
+        yield result
+
+
+def deliver(
+    recipe: Recipe, environment: Environment, prepare: Preparation, store: Store, force: bool, log: Log
+) -> Result:
+    """Build and publish one package, unless the store has it."""
+    current = state(recipe, store.snapshot(), environment)
+    if current.status == "published" and not force:
+        log.info(f"skipped: {environment.variant} is already published in {store}")
+        return Result(recipe.name, "skipped", manifest=current.manifest)
+    if current.reason:
+        log.info(f"stale: {current.reason}")
+    _protect(current.manifest, recipe)
+    store.check_writable()
+
+    # A finished build waits here until it is published, so a failed upload costs no second compile.
+    folder = cache_folder() / "builds" / digest([recipe.model_dump(), environment.variant])[:24]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        built = _kept(folder, log)
+        if built is None:
+            doctor.require_machine(environment)
+            builder = prepare()
+            store.create()  # the last thing that could be refused
+            built = _build(builder, folder, log)
+        location = _publish(built, folder, store, log)
+        shutil.rmtree(folder)
+    return Result(recipe.name, "published", "\n".join(built.failures) or None, built, location)
+
+
+def _prepare(config: Config, recipe: Recipe, runner: Runner | None, log: Log) -> Builder:
+    from .build import Order, fulfil  # diffusers takes seconds to import, which a skip does not need
+    from .subjects.pipeline import PipelineSource
+
+    source = PipelineSource.prepare(config, log)
+    return lambda folder: (runner or fulfil)(Order(source, recipe, folder), log)
+
+
+def _kept(folder: Path, log: Log) -> Manifest | None:
+    try:
+        built = Manifest.read(folder / manifest.FILE)
+    except StoreError:
+        return None
+    log.info("an earlier run built this package and could not publish it")
+    return built
+
+
+def _build(builder: Builder, folder: Path, log: Log) -> Manifest:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        built = builder(folder)
+        (folder / "build.log").write_text(log.text(), encoding="utf-8")
+        built.write(folder)  # last, since it marks the build as finished
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return built
+
+
+def _publish(built: Manifest, folder: Path, store: Store, log: Log) -> str:
+    try:
+        with log.stage(f"publish to {store}"):
+            # A build takes minutes, and a worker may have had other hardware than expected: look again.
+            _protect(state(built, store.snapshot(), built.environment).manifest, built)
+            location = store.publish(folder, built)
+    except StoreError as error:
+        raise StoreError(
+            f"{error} The build is kept, and the next run publishes it without compiling."
+        ) from error
+    except BuildError:
+        shutil.rmtree(folder)
+        raise
+    log.info(f"published {location}")
+    if built.failures:
+        log.warning("the blocks that did not compile will run eager, and the next run tries them again")
+    return location
+
+
+def _protect(published: Manifest | None, new: Recipe) -> None:
+    """Refuse to replace a package with a worse one."""
+    if published is None:
+        return
+    if (published.weights, new.weights) == ("real", "random"):
+        raise BuildError(
+            f"{published.folder} was verified on real weights, and one on random weights must not replace "
+            "it. Choose another destination."
+        )
+    if isinstance(new, Manifest) and new.failures and not published.failures:
+        raise BuildError(f"{new.failures[0]} The complete package that is published stays as it is.")
