@@ -1,0 +1,71 @@
+import os
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import constants
+from hypothesis import settings
+
+import aotpress
+import toys
+from aotpress import manifest
+from aotpress.manifest import Manifest
+from fake_hub import WRITER, FakeHub
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_the_users_files(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AOTPRESS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_TOKEN_PATH", os.devnull)
+        patch.setattr(constants, "HF_TOKEN_PATH", os.devnull)
+        for name in ("HF_TOKEN", "AOTI_DATASET_REPO", "AOTPRESS_ARCHITECTURE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A loopback Hub, with this process and its children pointed at it and holding a write token."""
+    with FakeHub() as server:
+        cache = str(tmp_path / "hub-cache")
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HF_HUB_CACHE": cache,
+            "HF_HUB_DISABLE_XET": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+            monkeypatch.setenv(name if name.startswith("HF_") else f"HF_{name}", str(value))
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setenv("HF_TOKEN", WRITER)
+        monkeypatch.setenv("AOTPRESS_CACHE", str(tmp_path / "cache"))
+        yield server
+
+
+@pytest.fixture(scope="session")
+def toy_store(tmp_path_factory):
+    """A folder with the package `toy`. Tests share it, and must not change it."""
+    store, model = tmp_path_factory.mktemp("toy-store"), toys.stack()
+    aotpress.publish(model, toys.examples(model), name="toy", to=store)
+    return store
+
+
+@pytest.fixture
+def toy_copy(toy_store, tmp_path):
+    return shutil.copytree(toy_store, tmp_path / "copy")
+
+
+@pytest.fixture
+def toy_package(toy_copy):
+    """The package's folder in a store that the test may change, and its manifest."""
+    (path,) = toy_copy.glob(f"toy/*/{manifest.FILE}")
+    return path.parent, Manifest.read(path)

@@ -1,0 +1,153 @@
+"""As much of the Hugging Face Hub as publishing and downloading use."""
+
+import base64
+import functools
+import hashlib
+import json
+
+from loopback import Reply, Server, route
+
+WRITER = "hf_" + "w" * 34
+READER = "hf_" + "r" * 34
+
+_ID = r"(?P<repo>[^/]+/[^/]+)"
+_API = rf"/api/(?:datasets|models)/{_ID}"
+
+
+def _refusal(status, code):
+    return Reply(status, {"error": code}, {"X-Error-Code": code})
+
+
+def _token(request):
+    return request.headers.get("Authorization", "").removeprefix("Bearer ")
+
+
+def _needs(access):
+    """Answers as the Hub does for a missing repo or a token that falls short."""
+
+    def decorate(handler):
+        @functools.wraps(handler)
+        def checked(self, request, repo, **parts):
+            token = _token(request)
+            if token not in (WRITER, READER) and (token or access == "write" or repo not in self.repos):
+                return _refusal(401, "RepoNotFound")
+            if repo not in self.repos:
+                return _refusal(404, "RepoNotFound")
+            if access == "write" and token != WRITER:
+                return _refusal(403, "Forbidden")
+            return handler(self, request, repo, **parts)
+
+        return checked
+
+    return decorate
+
+
+class FakeHub(Server):
+    def __init__(self):
+        super().__init__()
+        self.repos = {}
+        """By id: each commit's files, oldest first."""
+        self._blobs = {}
+
+    def head(self, repo):
+        return next(reversed(self.repos[repo]))
+
+    def files(self, repo):
+        return self.repos[repo][self.head(repo)]
+
+    def commit(self, repo, files):
+        history = self.repos.setdefault(repo, {})
+        sha = hashlib.sha1(f"{self.url} {repo} {len(history)}".encode()).hexdigest()
+        history[sha] = files
+        return sha
+
+    def _resolve(self, repo, revision):
+        return self.head(repo) if revision in (None, "main") else revision
+
+    @route("POST", "/api/repos/create")
+    def create(self, request):
+        asked = request.json()
+        repo = f"{asked['organization']}/{asked['name']}"
+        if _token(request) != WRITER:
+            return _refusal(403, "Forbidden")
+        reply = Reply(409 if repo in self.repos else 200, {"url": f"{self.url}/datasets/{repo}"})
+        if repo not in self.repos:
+            self.commit(repo, {".gitattributes": b""})
+        return reply
+
+    @route("POST", "/api/validate-yaml")
+    def validate(self, request):
+        return Reply(body={"errors": [], "warnings": []})
+
+    @route("GET", rf"{_API}/auth-check/write")
+    @_needs("write")
+    def auth_check(self, request, repo):
+        return Reply()
+
+    @route("GET", rf"{_API}(?:/revision/(?P<revision>.+))?")
+    @_needs("read")
+    def info(self, request, repo, revision):
+        sha = self._resolve(repo, revision)
+        if sha not in self.repos[repo]:
+            return _refusal(404, "RevisionNotFound")
+        siblings = [{"rfilename": path, "size": len(data)} for path, data in self.repos[repo][sha].items()]
+        return Reply(body={"id": repo, "sha": sha, "siblings": siblings})
+
+    @route("GET", rf"{_API}/tree/(?P<revision>[^/]+)")
+    @_needs("read")
+    def tree(self, request, repo, revision):
+        files = self.repos[repo][self._resolve(repo, revision)].items()
+        entries = [
+            {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for path, data in files
+        ]
+        return Reply(body=entries)
+
+    @route("GET HEAD", rf"(?:/datasets)?/{_ID}/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
+    @_needs("read")
+    def download(self, request, repo, revision, path):
+        sha = self._resolve(repo, revision)
+        if (data := self.repos[repo].get(sha, {}).get(path)) is None:
+            return _refusal(404, "EntryNotFound")
+        return Reply(body=data, headers={"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": sha})
+
+    @route("POST", rf"{_API}/preupload/main")
+    @_needs("write")
+    def preupload(self, request, repo):
+        paths = (file["path"] for file in request.json()["files"])
+        modes = {path: "lfs" if path.endswith((".pt2", ".png", ".mp4")) else "regular" for path in paths}
+        files = [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]
+        return Reply(body={"files": files})
+
+    @route("POST", rf"/datasets/{_ID}\.git/info/lfs/objects/batch")
+    @_needs("write")
+    def batch(self, request, repo):
+        objects = [
+            {**blob, "actions": {"upload": {"href": f"{self.url}/blobs/{blob['oid']}"}}}
+            for blob in request.json()["objects"]
+        ]
+        return Reply(body={"transfer": "basic", "objects": objects})
+
+    @route("PUT", r"/blobs/(?P<oid>\w+)")
+    def upload(self, request, oid):
+        assert hashlib.sha256(request.body).hexdigest() == oid
+        self._blobs[oid] = request.body
+        return Reply()
+
+    @route("POST", rf"{_API}/commit/main")
+    @_needs("write")
+    def create_commit(self, request, repo):
+        files = dict(self.files(repo))
+        for line in map(json.loads, request.body.splitlines()):
+            value = line["value"]
+            match line["key"]:
+                case "header" if value.get("parentCommit", self.head(repo)) != self.head(repo):
+                    return _refusal(412, "PreconditionFailed")
+                case "file":
+                    files[value["path"]] = base64.b64decode(value["content"])
+                case "lfsFile":
+                    files[value["path"]] = self._blobs[value["oid"]]
+                case "deletedFile":
+                    del files[value["path"]]
+        sha = self.commit(repo, files)
+        return Reply(body={"commitOid": sha, "commitUrl": f"{self.url}/datasets/{repo}/commit/{sha}"})

@@ -1,0 +1,39 @@
+"""What an inference Space does: python round_trip.py CONFIG SOURCE ARGUMENTS_AS_JSON
+
+Makes a picture, loads the package, makes it again, and prints how that went.
+"""
+
+import json
+import sys
+
+import numpy as np
+import torch
+
+import aotpress
+from aotpress.config import read_config
+from aotpress.environment import detect
+from aotpress.events import Log
+from aotpress.serving.modules import components
+from aotpress.subjects.pipeline import PipelineSource
+
+
+def main(reference, source, arguments):
+    config = read_config(reference)
+    config = config.model_copy(update={"examples": (config.examples[0] | json.loads(arguments),)})
+    subject = PipelineSource.prepare(config, Log(config.name, lambda _: None)).load(detect().device)
+    if config.weights == "random":  # a fine-tune, as far as the package can tell
+        for module in components(subject.model).values():
+            for weight in module.parameters():
+                weight.data *= torch.empty_like(weight).uniform_(0.8, 1.2)
+
+    def pixels():
+        return np.stack(subject.sample().frames).astype(float)
+
+    eager = pixels()
+    report = aotpress.load(subject.model, source, strict=True)
+    compiled = pixels()
+    print(json.dumps({**vars(report), "maxdiff": np.abs(eager - compiled).max(), "contrast": eager.std()}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,61 @@
+import pytest
+
+from aotpress import ConfigError
+from aotpress.config import read_config, shipped
+
+MINIMAL = 'model = "owner/model"\n[[examples]]\nprompt = "a"\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="mine"):
+        (tmp_path / f"{name}.toml").write_text(text)
+        return read_config(str(tmp_path / f"{name}.toml"))
+
+    return read
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_every_shipped_config_is_valid(name):
+    config = read_config(name)
+    assert config.name == name
+    assert config.description
+    assert (config.weights == "random") == name.startswith("tiny-")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("dtpye = 'float32'\n" + MINIMAL, "unknown key `dtpye`. Did you mean `dtype`?"),
+        (MINIMAL + "[gpu]\nsecs = 1", "in `gpu`: unknown key `secs`. Did you mean `seconds`?"),
+        (MINIMAL + "[axes.n]\ndims = ['x']\nrange = [1, 2]", "Write it like hidden_states[1]"),
+        (MINIMAL + "[axes.n]\ndims = ['x[0]']\nrange = [4, 2]", "1 <= low < high"),
+        ("model = 'a/b'", "has no example"),
+        ("[[examples]]\nprompt = 'a'", "names no model"),
+        ("model = ", "is not valid TOML"),
+        ("extends = 'mine.toml'", "extends itself"),
+        ("extends = 'flux-dve'", "Did you mean `flux-dev`?"),
+        pytest.param("#" * 1_000_001, "larger than 1 MB", id="huge"),
+    ],
+)
+def test_a_mistake_is_named(read, text, message):
+    with pytest.raises(ConfigError) as caught:
+        read(text)
+    assert message in str(caught.value)
+
+
+def test_extending_merges_tables_and_replaces_the_rest(read):
+    config = read("extends = 'flux-dev'\nmodel = 'me/tuned'\n[axes.image_tokens]\nrange = [1024, 4096]")
+    base = read_config("flux-dev")
+    assert (config.name, config.model, config.examples) == ("mine", "me/tuned", base.examples)
+    assert config.axes["image_tokens"].range == (1024, 4096)
+    assert config.axes["image_tokens"].dims == base.axes["image_tokens"].dims
+
+
+def test_only_what_decides_the_package_changes_the_hash(read):
+    def config_hash(text):
+        return read(text).recipe().config_hash
+
+    cosmetic = "# note\ndescription = 'mine'\ndtype = 'bfloat16'\n" + MINIMAL + "[gpu]\nseconds = 9"
+    assert config_hash(cosmetic) == config_hash(MINIMAL)
+    assert config_hash("dtype = 'float32'\n" + MINIMAL) != config_hash(MINIMAL)

@@ -1,0 +1,118 @@
+"""The decisions around a build. The runner here hands over a package that was really compiled, once."""
+
+import shutil
+
+import pytest
+
+from aotpress import workflow
+from aotpress.config import read_config
+from aotpress.store import open_store
+from fake_hub import READER, WRITER
+from loopback import Reply
+
+REPO = "me/packages"
+
+
+class Runner:
+    def __init__(self, package):
+        self.folder, self.built = package
+        self.orders = []
+
+    def __call__(self, order, log):
+        self.orders.append(order)
+        if order.recipe.name == "broken":
+            raise RuntimeError(f"the compiler fell over, holding {WRITER}")
+        shutil.copytree(self.folder, order.folder, dirs_exist_ok=True)
+        return self.built.model_copy(update=dict(order.recipe))
+
+
+@pytest.fixture
+def runner(toy_package):
+    return Runner(toy_package)
+
+
+@pytest.fixture
+def config(tmp_path):
+    def config(text="", name="mine"):
+        (tmp_path / f"{name}.toml").write_text(f"extends = 'tiny-flux'\n{text}")
+        return read_config(tmp_path / f"{name}.toml")
+
+    return config
+
+
+@pytest.fixture
+def run(hub, runner):
+    def run(*configs, **options):
+        return list(workflow.run(configs, open_store(REPO), run.events.append, runner=runner, **options))
+
+    run.events = []
+    return run
+
+
+def test_only_what_is_missing_or_stale_is_built(run, config, runner):
+    steps = [
+        ("", {}, "published"),
+        ("", {}, "skipped"),
+        ("", {"force": True}, "published"),
+        ("capture_steps = 3", {}, "published"),
+        ("capture_steps = 3", {"max_autotune": True}, "published"),
+        ("capture_steps = 3", {}, "skipped"),
+    ]
+    assert [run(config(text), **options)[0].status for text, options, _ in steps] == [
+        each[2] for each in steps
+    ]
+    assert len(runner.orders) == 4
+
+
+def test_one_failure_does_not_stop_the_others_or_leak_the_token(run, config):
+    broken, fine = run(config(name="broken"), config())
+    assert (broken.status, fine.status) == ("failed", "published")
+    assert broken.error == "RuntimeError: the compiler fell over, holding [token]"
+    assert not any(WRITER in event.text for event in run.events)
+
+
+def test_random_weights_neither_satisfy_nor_replace_real_ones(run, config, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "model_index.json").write_text("{}")
+    real = config("model = './model'")
+    assert [each.status for each in run(real.randomised(), real, real.randomised())] == [
+        "published",
+        "published",
+        "skipped",
+    ]
+    assert "must not replace" in run(real.randomised(), force=True)[0].error
+
+
+@pytest.mark.parametrize(
+    ("text", "variables", "message"),
+    [
+        ("model = 'no/such-model'", {}, "Cannot download no/such-model: the Hub answered 404. Check the id"),
+        ("model = './nowhere'", {}, "./nowhere does not exist"),
+        ("pipeline = 'FluxPipline'", {}, "has a class 'FluxPipline'"),
+        ("[[examples]]\npromt = 'a'", {}, "takes no `promt`. Did you mean `prompt`?"),
+        (
+            "[[examples]]\nip_adapter_image = { picture = 'gone.png' }",
+            {},
+            "cannot read the picture 'gone.png'",
+        ),
+        ("", {"CXX": "/no/compiler"}, "no working C++ compiler named /no/compiler. Install one"),
+        ("", {"HF_TOKEN": READER}, "Cannot create the dataset repo me/packages: the Hub answered 403"),
+    ],
+)
+def test_bad_input_costs_no_gpu_time_and_leaves_the_store(
+    run, config, runner, hub, monkeypatch, text, variables, message
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    (result,) = run(config(text))
+    assert result.status == "failed"
+    assert message in result.error
+    assert (runner.orders, hub.repos) == ([], {})
+
+
+def test_a_failed_upload_costs_no_second_build(run, config, runner, hub):
+    hub.intercept = lambda request: Reply(403) if "/commit/" in request.path else None
+    assert "The build is kept" in run(config())[0].error
+    hub.intercept = None
+    assert run(config())[0].status == "published"
+    assert len(runner.orders) == 1

@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from fake_zerogpu import PREAMBLE, FakeScheduler
+from processes import printed_json, python
+
+SPACE = """
+import json, sys
+from aotpress import workflow, zerogpu
+from aotpress.config import read_config
+from aotpress.store import open_store
+
+events = []
+configs = map(read_config, sys.argv[2:])
+results = list(workflow.run(configs, open_store(sys.argv[1]), events.append, runner=zerogpu.create_runner()))
+print(json.dumps({"results": [(each.status, each.error) for each in results], "log": list(map(str, events))}))
+"""
+
+
+@pytest.fixture
+def variables(tmp_path):
+    """The main process of a Space claims a GPU, and so looks for CUDA's headers."""
+    if torch.cuda.is_available():
+        return {}
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include" / "cuda_runtime.h").touch()
+    return {"CUDA_HOME": tmp_path}
+
+
+def test_the_real_worker_builds_streams_and_reports_failures(tmp_path, variables):
+    wrong, fine = tmp_path / "wrong.toml", tmp_path / "fine.toml"
+    wrong.write_text("extends = 'tiny-flux'\ntargets = ['transformer.blocks.*']\n[gpu]\nsize = 'xlarge'")
+    fine.write_text("extends = 'tiny-flux'\ntargets = ['transformer.single_transformer_blocks.*']")
+
+    with FakeScheduler() as scheduler:
+        arguments = ("-c", PREAMBLE + SPACE, tmp_path / "store", wrong, fine, fine)
+        report = printed_json(python(*arguments, **scheduler.variables, **variables))
+
+    failed, published, skipped = report["results"]
+    assert failed[0] == "failed"
+    assert "matches no module" in failed[1]
+    assert (published, skipped) == (["published", None], ["skipped", None])
+    assert any(line.startswith("[fine] verified: maxdiff") for line in report["log"])
+    asked = [request.query for request in scheduler.requests if request.path == "/schedule"]
+    assert [query["gpuSize"] for query in asked] == [["xlarge"], ["large"]]
