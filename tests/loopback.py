@@ -73,7 +73,9 @@ class Server:
                 reply = (server.intercept and server.intercept(request)) or server.answer(request)
                 content = reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()
                 self.send_response(reply.status)
-                for name, value in {"Content-Length": len(content), **reply.headers}.items():
+                kind = "application/octet-stream" if isinstance(reply.body, bytes) else "application/json"
+                headers = {"Content-Length": len(content), "Content-Type": kind, **reply.headers}
+                for name, value in headers.items():
                     self.send_header(name, str(value))
                 self.end_headers()
                 if self.command != "HEAD":

@@ -1,8 +1,10 @@
+import json
+
 import pytest
 import torch
 
 from fake_zerogpu import PREAMBLE, FakeScheduler
-from processes import printed_json, python
+from processes import python
 
 SPACE = """
 import json, sys
@@ -34,8 +36,10 @@ def test_the_real_worker_builds_streams_and_reports_failures(tmp_path, variables
 
     with FakeScheduler() as scheduler:
         arguments = ("-c", PREAMBLE + SPACE, tmp_path / "store", wrong, fine, fine)
-        report = printed_json(python(*arguments, **scheduler.variables, **variables))
+        space = python(*arguments, **scheduler.variables, **variables)
 
+    assert space.returncode == 0, space.stderr
+    report = json.loads(space.stdout.splitlines()[-1])  # `spaces` prints too
     failed, published, skipped = report["results"]
     assert failed[0] == "failed"
     assert "matches no module" in failed[1]

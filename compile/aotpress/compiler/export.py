@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -185,8 +185,21 @@ def _separate(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    # Eager considers NNPACK for a batch of 16 or more, and tracing would take that for a limit of the graph.
-    with torch.no_grad(), exact_float32(), torch.backends.nnpack.flags(enabled=False):
+    choose_backend = torch._C._select_conv_backend
+
+    def choose_freely(*args: Any, **kwargs: Any) -> Any:
+        # Eager picks a CPU convolution by size (batch < 16, for one), and tracing would take that for a limit
+        # of the graph. It is none: the graph picks again on each call, and the gate runs both ends.
+        image = args[0] if args else kwargs["input"]
+        env = image.fake_mode.shape_env if image.device.type == "cpu" and image.ndim == 4 else None
+        with env.suppress_guards() if env else nullcontext():
+            return choose_backend(*args, **kwargs)
+
+    with (
+        torch.no_grad(),
+        exact_float32(),
+        mock.patch.object(torch._C, "_select_conv_backend", choose_freely),
+    ):
         yield
 
 

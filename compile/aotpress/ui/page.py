@@ -59,15 +59,16 @@ def create_page(to: Location | None = None) -> gr.Blocks:
                 gr.Info("A run is going on already.")
 
         clicked = button.click(start, [names, max_autotune, force], api_name="start")
-        gr.on(
-            [gr.Timer(1).tick, page.load, clicked.then],
-            poll,
-            [logged],
-            [progress, log, logged, finished, button],
-            show_progress="hidden",
-            concurrency_limit=None,
-            api_visibility="private",
-        )
+        for trigger in (gr.Timer(1).tick, page.load, clicked.then):
+            shown = [progress, log, logged, finished, button]
+            trigger(
+                poll,
+                [logged],
+                shown,
+                show_progress="hidden",
+                concurrency_limit=None,
+                api_visibility="private",
+            )
     return page  # type: ignore[no-any-return]
 
 
