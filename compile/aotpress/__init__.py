@@ -7,7 +7,9 @@ from .errors import BuildError, ConfigError, Error, GateError, GuardError, LoadE
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .live import publish
+    from .guided.sampler import GuidedSampler
+    from .live import from_config, publish
+    from .optimize import optimize_pipeline_
     from .serving.guard import Report
     from .serving.loader import load, unload
     from .workflow import Result
@@ -18,13 +20,16 @@ __all__ = [
     "Error",
     "GateError",
     "GuardError",
+    "GuidedSampler",
     "LoadError",
     "Report",
     "Result",
     "SetupError",
     "StoreError",
     "__version__",
+    "from_config",
     "load",
+    "optimize_pipeline_",
     "publish",
     "unload",
 ]
@@ -36,6 +41,9 @@ _LAZY = {
     "unload": ".serving.loader",
     "Result": ".workflow",
     "publish": ".live",
+    "from_config": ".live",
+    "optimize_pipeline_": ".optimize",
+    "GuidedSampler": ".guided.sampler",
 }
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import subjects
 from .build import build
 from .compiler.targets import find_targets
 from .config import Config
@@ -19,10 +20,9 @@ from .doctor import require_machine
 from .environment import detect
 from .events import Log
 from .serving.loader import load
-from .serving.modules import components, forwards_replaced
+from .serving.modules import forwards_replaced, named_modules
 from .store import Location, open_store
 from .subjects.base import Subject
-from .subjects.pipeline import PipelineSource
 from .timing import milliseconds, seconds
 from .workflow import state
 
@@ -43,11 +43,11 @@ def bench(config: Config, source: Location | None, log: Log) -> list[Figure]:
     published = state(recipe, open_store(source).snapshot(), environment).status == "published"
     if not published:
         require_machine(environment)
-    prepared = PipelineSource.prepare(config, log)
+    prepared = subjects.prepare(config, log)
     with log.stage(f"load {config.weights} weights"):
         subject = prepared.load(environment.device)
     targets = find_targets(subject.model, config.targets)
-    step = _first_step(subject, components(subject.model)[next(iter(targets)).partition(".")[0]])
+    step = _first_step(subject, named_modules(subject.model)[next(iter(targets)).partition(".")[0]])
 
     with tempfile.TemporaryDirectory() as scratch:
         if not published:

@@ -13,17 +13,18 @@ from .compiler.axes import declared_places
 from .compiler.capture import Capture, capture
 from .compiler.export import inductor_options
 from .compiler.graphs import Compiler
+from .compiler.precision import quantized
 from .compiler.targets import find_targets
-from .compiler.verify import loaded, verify
-from .config import Config
+from .compiler.verify import Verifier, loaded
+from .config import Config, suggestion
 from .environment import Environment, detect
 from .errors import BuildError, ConfigError, GateError
 from .events import Log
 from .manifest import Manifest, Recipe, Samples
 from .serving.guard import Guard
 from .serving.modules import forwards_replaced, named_modules
-from .subjects.base import SampledSubject, Subject
-from .subjects.pipeline import PipelineSource
+from .serving.quantization import require_support
+from .subjects.base import SampledSubject, Source, Subject
 from .version import __version__
 
 
@@ -31,7 +32,7 @@ from .version import __version__
 class Order:
     """All that a GPU worker needs to know."""
 
-    source: PipelineSource
+    source: Source
     recipe: Recipe
     folder: Path
 
@@ -44,29 +45,39 @@ def fulfil(order: Order, log: Log) -> Manifest:
     log.info(f"building {environment.variant} on {environment.hardware}")
     with log.stage(f"load {order.recipe.weights} weights"):
         subject = source.load(environment.device)
-    built = build(subject, source.config, order.recipe, environment, order.folder, log)
+    built = build(subject, source.config, order.recipe, environment, order.folder, log, restore=False)
     (order.folder / "config.toml").write_text(source.config.text, encoding="utf-8")
     samples = _samples(subject, built, order.folder, log)
     return built.model_copy(update={"samples": samples, "model_commit": source.commit})
 
 
 def build(
-    subject: Subject, config: Config, recipe: Recipe, environment: Environment, folder: Path, log: Log
+    subject: Subject,
+    config: Config,
+    recipe: Recipe,
+    environment: Environment,
+    folder: Path,
+    log: Log,
+    restore: bool = True,
 ) -> Manifest:
-    patched = (
-        each for each in named_modules(subject.model).values() if isinstance(vars(each).get("forward"), Guard)
-    )
-    with forwards_replaced(
-        dict.fromkeys(patched)
-    ):  # a package that is loaded already must not pass for eager
+    """With `restore`, a model that the config quantises gets its own weights back afterwards."""
+    require_support(config.quantize, environment)
+    modules = named_modules(subject.model).values()
+    patched = [each for each in modules if isinstance(vars(each).get("forward"), Guard)]
+    with (
+        forwards_replaced(dict.fromkeys(patched)),  # a package that is loaded already must not pass for eager
+        quantized(subject.model, config, restore) as precision,
+    ):
         with log.stage("capture"):
             traced, fresh = (survey(subject, config, seed) for seed in (1, 2))
         package = _compile(traced, config, recipe, environment, folder, log)
         with log.stage("verify"):
-            graphs = tuple(verify(graph, package, folder, (fresh, traced), log) for graph in package.graphs)
-        package = package.model_copy(update={"graphs": graphs})
-        log.info(f"verified: maxdiff {package.maxdiff:.2e}, speed-up {package.speedup:.2f}x")
-        return package
+            verifier = Verifier(package, folder, (fresh, traced), config.gate, precision.originals, log)
+            graphs = tuple(map(verifier.verify, package.graphs))
+    package = package.model_copy(update={"graphs": graphs, "quantization": precision.rules})
+    _require_outputs(config, package)
+    log.info(f"verified: maxdiff {package.maxdiff:.2e}, speed-up {package.speedup:.2f}x")
+    return package
 
 
 def survey(subject: Subject, config: Config, seed: int) -> Capture:
@@ -76,7 +87,7 @@ def survey(subject: Subject, config: Config, seed: int) -> Capture:
         raise BuildError(
             "The examples never call a target. Check `targets`, and that each example runs the model."
         )
-    calls = [record.call for kind in found.kinds.values() for record in kind.first.values()]
+    calls = [record.call for record in found.records]
     for name, axis in config.axes.items():
         if calls and not any(declared_places(call, axis) for call in calls):
             tensors = ", ".join(dict.fromkeys(path for call in calls for path in call.tensors))
@@ -87,7 +98,7 @@ def survey(subject: Subject, config: Config, seed: int) -> Capture:
 def _compile(
     traced: Capture, config: Config, recipe: Recipe, environment: Environment, folder: Path, log: Log
 ) -> Manifest:
-    options = inductor_options(environment, recipe.max_autotune)
+    options = inductor_options(environment, recipe.max_autotune, config.inductor)
     compiler = Compiler(folder, environment, config.axes, options, log)
     failures = [log.failure(BuildError(why), path or "The model") for path, why in traced.obstacles.items()]
     for kind in traced.kinds.values():
@@ -111,6 +122,17 @@ def _compile(
         graphs=tuple(compiler.graphs),
         failures=tuple(failures),
     )
+
+
+def _require_outputs(config: Config, package: Manifest) -> None:
+    """A bound on an output that does not exist would hold for ever."""
+    checks = [check for graph in package.graphs for check in graph.checks]
+    for output in config.gate.maxdiff:
+        if not any(config.gate.names(output, check) for check in checks):
+            outputs = {check.output.removeprefix("output.") for check in checks}
+            raise ConfigError(
+                f"`gate.maxdiff` names no output with `{output}`. {suggestion(output, outputs)}"
+            )
 
 
 def _samples(subject: SampledSubject, package: Manifest, folder: Path, log: Log) -> Samples | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import time
@@ -76,6 +77,12 @@ class Log:
 
     def _say(self, kind: Kind, text: str, seconds: float | None = None) -> None:
         self.add(Event(self.name, kind, redact(text), seconds))
+
+
+def to_logger(event: Event) -> None:
+    """The listener for a build that a program, and not a person, has started."""
+    level = logging.WARNING if event.kind in ("warning", "error") else logging.INFO
+    logging.getLogger("aotpress").log(level, "%s", event)
 
 
 def traceback_text(error: BaseException) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -23,6 +24,7 @@ Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 """One path component that cannot leave its folder."""
 
 Weights = Literal["real", "random"]
+Scheme = Literal["int8", "fp8", "none"]
 
 
 class _Record(BaseModel):
@@ -40,14 +42,16 @@ class Check(_Record):
     bound: float
     reference: Literal["eager", "float32"]
     """What `error` is measured against."""
+    maxdiff_bound: float | None = None
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.bound
+        return self.error <= self.bound and self.maxdiff <= (self.maxdiff_bound or math.inf)
 
     def __str__(self) -> str:
+        limit = f" (bound {self.maxdiff_bound:.2e})" if self.maxdiff_bound else ""
         return (
-            f"{self.probe}, {self.output}: maxdiff {self.maxdiff:.2e}, "
+            f"{self.probe}, {self.output}: maxdiff {self.maxdiff:.2e}{limit}, "
             f"error {self.error:.2e} against {self.reference} (bound {self.bound:.2e})"
         )
 
@@ -59,12 +63,18 @@ class Graph(_Record):
     module_class: str
     fingerprint: str
     """Digest of the module's structure."""
+    unquantized_fingerprint: str
+    """What that digest was before the module's weights were quantised."""
+    host_weights: tuple[str, ...] = ()
+    """Tensors of the module that stay on the CPU while the graph runs on a GPU."""
     code: str
     """Digest of the Python code that defines the module."""
     signature: Signature
     output: Output
     sha256: str
     checks: tuple[Check, ...] = ()
+    quantization_error: float | None = None
+    """How far the graph is from the unquantised module, measured like a check's error."""
     eager_ms: float | None = None
     compiled_ms: float | None = None
 
@@ -106,6 +116,8 @@ class Manifest(Recipe):
     model: str | None
     model_commit: str | None
     inductor_options: dict[str, Any]
+    quantization: dict[str, Scheme] = {}
+    """The rules that the loader applies to the model."""
     graphs: tuple[Graph, ...]
     failures: tuple[str, ...] = ()
     """Kinds of block that did not compile, and so run eager."""

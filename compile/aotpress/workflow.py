@@ -112,11 +112,21 @@ def deliver(
     return Result(recipe.name, "published", "\n".join(built.failures) or None, built, location)
 
 
-def _prepare(config: Config, recipe: Recipe, runner: Runner | None, log: Log) -> Builder:
-    from .build import Order, fulfil  # diffusers takes seconds to import, which a skip does not need
-    from .subjects.pipeline import PipelineSource
+def seal(built: Manifest, folder: Path, log: Log) -> None:
+    (folder / "build.log").write_text(log.text(), encoding="utf-8")
+    built.write(folder)  # last, since it marks the build as finished
 
-    source = PipelineSource.prepare(config, log)
+
+def _prepare(config: Config, recipe: Recipe, runner: Runner | None, log: Log) -> Builder:
+    # These take seconds to import, which a skip does not need.
+    from . import subjects
+    from .build import Order, fulfil
+    from .compiler.export import inductor_options
+    from .serving.quantization import require_support
+
+    require_support(config.quantize, expected())
+    inductor_options(expected(), recipe.max_autotune, config.inductor)
+    source = subjects.prepare(config, log)
     return lambda folder: (runner or fulfil)(Order(source, recipe, folder), log)
 
 
@@ -134,8 +144,7 @@ def _build(builder: Builder, folder: Path, log: Log) -> Manifest:
     folder.mkdir()
     try:
         built = builder(folder)
-        (folder / "build.log").write_text(log.text(), encoding="utf-8")
-        built.write(folder)  # last, since it marks the build as finished
+        seal(built, folder, log)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

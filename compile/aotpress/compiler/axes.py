@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,11 +47,14 @@ def dynamic_dims(calls: Sequence[Call], axes: Mapping[str, Axis]) -> list[Dynami
 
     for path, tensor in calls[0].tensors.items():
         for dim in range(tensor.ndim):
-            sizes = _sizes(calls, (path, dim))
-            if len(sizes) > 1 or (path, dim) in followers:
-                observed = Dynamic((path, dim), axis_name(f"{path}_dim{dim}"), min(sizes), max(sizes), False)
-                found.setdefault((path, dim), observed)
+            if len(_sizes(calls, (path, dim))) > 1 or (path, dim) in followers:
+                found.setdefault((path, dim), _observed(calls, (path, dim)))
     return list(found.values())
+
+
+def with_followers(dims: Sequence[Dynamic], call: Call, places: Iterable[Place]) -> list[Dynamic]:
+    known = {each.place for each in dims}
+    return [*dims, *(_observed([call], place) for place in places if place not in known)]
 
 
 def declared_places(call: Call, axis: Axis) -> list[Place]:
@@ -99,6 +102,11 @@ def _resized(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
                 dim, torch.cat([torch.arange(min(size, present)), extra]).to(tensor.device)
             )
     return tensor
+
+
+def _observed(calls: Sequence[Call], place: Place) -> Dynamic:
+    sizes = _sizes(calls, place)
+    return Dynamic(place, axis_name(f"{place[0]}_dim{place[1]}"), min(sizes), max(sizes), declared=False)
 
 
 def _sizes(calls: Sequence[Call], place: Place) -> set[int]:

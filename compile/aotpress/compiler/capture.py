@@ -57,6 +57,11 @@ class Capture:
     """By path: why a module's calls cannot be compiled."""
 
     @property
+    def records(self) -> list[Record]:
+        """One for each kind and shape."""
+        return [record for kind in self.kinds.values() for record in kind.first.values()]
+
+    @property
     def paths(self) -> set[str]:
         return {path for kind in self.kinds.values() for path in kind.paths} | set(self.obstacles)
 
@@ -67,6 +72,12 @@ def capture(targets: Mapping[str, nn.Module], examples: Iterable[Example]) -> Ca
     with forwards_replaced(recorders), torch.no_grad():
         for example in examples:
             example()
+    # A second expert, say, that short runs never reach is served by the graphs of its twins.
+    called = found.paths
+    for path, recorder in zip(targets, recorders.values(), strict=True):
+        for kind in found.kinds.values() if path not in called else ():
+            if (kind.fingerprint, kind.code) == (recorder.structure.fingerprint, recorder.structure.code):
+                kind.paths[path] = None
     return found
 
 
@@ -78,7 +89,7 @@ class _Recorder(StandIn):
         self._path = path
         self._found = found
         self._signature = inspect.signature(stock_forward(module))
-        self._structure = Structure(module)
+        self.structure = Structure(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -88,9 +99,9 @@ class _Recorder(StandIn):
         return self.__wrapped__(*args, **kwargs)
 
     def _record(self, call: Call) -> None:
-        if not self._structure.holds():
-            self._structure = Structure(self.module)
-        structure = self._structure
+        if not self.structure.holds():
+            self.structure = Structure(self.module)
+        structure = self.structure
         if structure.obstacle:
             raise GuardError(structure.obstacle)
         tensors = ((path, each.dtype, each.device, len(each.shape)) for path, each in call.facts().items())

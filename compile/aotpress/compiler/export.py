@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,34 @@ from unittest import mock
 import sympy
 import torch
 from torch import Tensor, nn
+from torch._export.utils import _compiling_state_context
 from torch._inductor import cpp_builder, cpu_vec_isa
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from ..config import suggestion
 from ..environment import Environment
-from ..errors import BuildError
+from ..errors import BuildError, ConfigError
 from ..serving.accuracy import exact_float32
 from ..serving.calls import Call, split_output
 from ..serving.structure import Structure, stock_forward
 from ..signature import Output, Signature, TensorSpec
-from .axes import Dynamic
+from .axes import Dynamic, Place
+from .rewrites import Rewrites
 
 
-def inductor_options(environment: Environment, max_autotune: bool) -> dict[str, Any]:
+class FixedAxisError(BuildError):
+    """Tracing found that a declared axis can have one size only."""
+
+
+def inductor_options(
+    environment: Environment, max_autotune: bool, extra: Mapping[str, Any]
+) -> dict[str, Any]:
+    known = torch._inductor.list_options()
+    for name in extra.keys() - known:
+        raise ConfigError(f"Inductor has no option `{name}`. {suggestion(name, known, list_all=False)}")
     options: dict[str, Any] = {
         # Stating the answer keeps Inductor from compiling and running test programs to find it, which
         # takes up to a minute. A CUDA graph has no use for vector instructions.
@@ -35,6 +48,9 @@ def inductor_options(environment: Environment, max_autotune: bool) -> dict[str, 
         # Otherwise the builder's thread count is baked in.
         "cpp.dynamic_threads": True,
     }
+    options |= {
+        name: value for name, value in extra.items() if name != "triton.cudagraphs"
+    }  # ignored by AOTI
     return options | {"max_autotune": True} if max_autotune else options
 
 
@@ -43,14 +59,16 @@ class Program:
 
     output: Output
 
-    def __init__(self, module: nn.Module, call: Call, dims: Sequence[Dynamic]) -> None:
+    def __init__(
+        self, module: nn.Module, call: Call, dims: Sequence[Dynamic], autograd: bool = False
+    ) -> None:
         self._call = call
         self._dims = dims
         structure = Structure(module)
         paths = sorted(call.tensors)
 
         def function(weights: Sequence[Tensor], arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
-            with structure.replaced(weights):
+            with structure.replaced(weights), Rewrites():
                 result = call.with_tensors(dict(zip(paths, arguments, strict=True))).run(
                     stock_forward(module)
                 )
@@ -59,6 +77,7 @@ class Program:
 
         inputs = _separate([*structure.tensors, *call.inputs()])
         count = len(structure.tensors)
+        arguments = (inputs[:count], inputs[count:])
         free = [
             {dim: torch.export.Dim.AUTO for name, dim in (each.place for each in dims) if name == path}
             for path in paths
@@ -66,8 +85,8 @@ class Program:
         try:
             with _tracing():
                 self._exported = torch.export.export(
-                    _Function(function),
-                    (inputs[:count], inputs[count:]),
+                    _Function(_unrolled(function, arguments) if autograd else function),
+                    arguments,
                     dynamic_shapes=([None] * count, free),
                     strict=False,
                 )
@@ -77,9 +96,9 @@ class Program:
         fakes = [node.meta["val"] for node in self._exported.graph.find_nodes(op="placeholder")]
         self._fakes = dict(zip(paths, fakes[len(fakes) - len(paths) :], strict=True))
         self._shape_env: ShapeEnv = fakes[0].fake_mode.shape_env
-        self._bound_sizes()
 
     def compile(self, file: Path, environment: Environment, options: dict[str, Any]) -> None:
+        self._bound_sizes()
         with _portable(environment), _tracing():
             torch._inductor.aoti_compile_and_package(
                 self._exported, package_path=str(file), inductor_configs=dict(options)
@@ -116,6 +135,14 @@ class Program:
             ),
         )
 
+    def tied_to(self, places: Sequence[Place]) -> list[Place]:
+        """The dims whose size changes when one of these does, directly or through others."""
+        symbols = {each.place: self._size(*each.place).free_symbols for each in self._dims}
+        reached: set[sympy.Symbol] = set().union(*(symbols[place] for place in places))
+        for _ in symbols:
+            reached = reached.union(*(each for each in symbols.values() if each & reached))
+        return [place for place, each in symbols.items() if each & reached]
+
     def _size(self, path: str, dim: int) -> sympy.Expr:
         size = self._fakes[path].shape[dim]
         return (
@@ -137,9 +164,9 @@ class Program:
                 solution = {symbol: value.xreplace(found) for symbol, value in solution.items()} | found
                 axes[axis] = each
             elif each.declared:  # Dim.AUTO gives way without a word
-                raise BuildError(
+                raise FixedAxisError(
                     f"the axis `{each.name}` did not stay dynamic: the model fixes it at {_written(size)}. "
-                    "List every dim that varies with it in `dims`, or remove the axis."
+                    "Remove the axis (`axes = {}` removes inherited ones), or choose targets further inside."
                 )
         return axes, solution
 
@@ -162,6 +189,13 @@ class _Function(nn.Module):
 
     def forward(self, weights: Sequence[Tensor], arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return self._function(weights, arguments)
+
+
+def _unrolled(function: Callable[..., tuple[Tensor, ...]], arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    """`function` with its backward pass as plain operations, since export cannot trace autograd."""
+    with _compiling_state_context():  # libraries leave out their checks on values, as they do for export
+        graph: Callable[..., Any] = make_fx(function, tracing_mode="fake")(*arguments).forward
+    return graph
 
 
 def _separate(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from ..config import Axis
 from ..environment import Environment
 from ..errors import BuildError
@@ -16,10 +18,10 @@ from ..manifest import Graph
 from ..serving.calls import Call
 from ..serving.structure import Structure
 from ..signature import Signature, axis_name
-from .axes import dynamic_dims, traceable
+from .axes import dynamic_dims, traceable, with_followers
 from .capture import Kind, Record
-from .export import Program
-from .purity import optional_arguments, require_pure
+from .export import FixedAxisError, Program
+from .purity import differentiates, optional_arguments, require_pure
 
 
 class Compiler:
@@ -62,16 +64,19 @@ class Compiler:
         file = self._folder / f"{name}.pt2"
 
         with self._log.stage(f"export {name}"):
-            dims = dynamic_dims(calls, self._axes)
-            program = Program(module, traceable(calls, dims), dims)
+            program = self._export(module, calls)
         with self._log.stage(f"compile {name}"):
             program.compile(file, self._environment, self._options)
 
+        structure = Structure(module)
+        on_host = zip(structure.tensor_paths, (each.is_cpu for each in structure.tensors), strict=True)
         graph = Graph(
             name=name,
             modules=tuple(kind.paths),
             module_class=kind.module_class,
             fingerprint=kind.fingerprint,
+            unquantized_fingerprint=structure.unquantized_fingerprint,
+            host_weights=tuple(path for path, is_cpu in on_host if is_cpu and self._environment.cuda),
             code=kind.code,
             signature=program.signature().model_copy(
                 update={"optional": optional_arguments(module, calls[0])}
@@ -79,10 +84,30 @@ class Compiler:
             output=program.output,
             sha256=hashlib.sha256(file.read_bytes()).hexdigest(),
         )
-        (self._folder / graph.structure_file).write_text(json.dumps(Structure(module).facts, indent=0))
+        (self._folder / graph.structure_file).write_text(json.dumps(structure.facts, indent=0))
         ranges = "".join(f", {axis} {low} to {high}" for axis, (low, high) in graph.signature.axes.items())
         self._log.info(f"{name}: {file.stat().st_size / 1e6:.2f} MB for {len(kind.paths)} module(s){ranges}")
         return graph
+
+    def _export(self, module: nn.Module, calls: Sequence[Call]) -> Program:
+        dims = dynamic_dims(calls, self._axes)
+        declared = [each.place for each in dims if each.declared]
+        if differentiates(module, calls[0]):
+            if declared:
+                raise BuildError("it runs autograd, which is traced at fixed sizes. Remove `axes`.")
+            return Program(module, calls[0], (), autograd=True)
+
+        call = traceable(calls, dims)
+        program = Program(module, call, dims)
+        try:
+            program.signature()
+        except FixedAxisError:
+            # As a rule, some other dim has to change with the axis. Leaving all of them free shows which.
+            everywhere = [(path, dim) for path, each in call.tensors.items() for dim in range(each.ndim)]
+            free = Program(module, call, with_followers(dims, call, everywhere))
+            free.signature()
+            program = Program(module, call, with_followers(dims, call, free.tied_to(declared)))
+        return program
 
     def _unused_name(self, module_class: str) -> str:
         stem = axis_name(module_class)[:80] or "Module"

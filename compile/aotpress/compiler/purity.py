@@ -34,6 +34,19 @@ def require_pure(module: nn.Module, call: Call) -> None:
         )
 
 
+def differentiates(module: nn.Module, call: Call) -> bool:
+    """Whether the module runs autograd inside its `forward`, as a guidance step does."""
+    read_back = []
+
+    def unpack(tensor: Tensor) -> Tensor:
+        read_back.append(True)
+        return tensor
+
+    with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unpack):
+        call.run(stock_forward(module))
+    return bool(read_back)
+
+
 def optional_arguments(module: nn.Module, call: Call) -> tuple[str, ...]:
     """Bags of options for which None and `{}` give the very same result: callers use either for "none"."""
 

@@ -17,12 +17,21 @@ _DENOISERS = ("transformer", "unet", "prior")
 def find_targets(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Module]:
     """By default, each denoiser's repeated blocks, or all of a denoiser that declares none."""
     modules = named_modules(model)
-    paths = (
-        _defaults(model) if patterns is None else [path for each in patterns for path in _find(each, modules)]
-    )
+    if patterns is None:
+        paths = _defaults(model)
+    else:
+        paths = [path for each in patterns for path in find([each], modules, f"The target {each!r}")]
     # A graph includes all that is inside its module.
     outermost = {path for path in paths if not any(_contains(other, path) for other in paths)}
     return {path: module for path, module in modules.items() if path in outermost}
+
+
+def find(patterns: Sequence[str], modules: dict[str, nn.Module], subject: str) -> list[str]:
+    """The paths that any of the patterns matches. `subject` starts the error if there are none."""
+    if found := [path for path in modules if any(matches(pattern, path) for pattern in patterns)]:
+        return found
+    shallow = {generalised(path) for path in modules if path.count(".") <= max(patterns[0].count("."), 2)}
+    raise ConfigError(f"{subject} matches no module. {suggestion(patterns[0], shallow)}")
 
 
 def _defaults(model: Any) -> list[str]:
@@ -40,13 +49,6 @@ def _defaults(model: Any) -> list[str]:
             f"The pipeline has no transformer or UNet. Set `targets` to any of: {', '.join(parts)}."
         )
     return paths
-
-
-def _find(pattern: str, modules: dict[str, nn.Module]) -> list[str]:
-    if found := [path for path in modules if matches(pattern, path)]:
-        return found
-    shallow = {generalised(path) for path in modules if path.count(".") <= max(pattern.count("."), 2)}
-    raise ConfigError(f"The target {pattern!r} matches no module. {suggestion(pattern, shallow)}")
 
 
 def _contains(outer: str, inner: str) -> bool:

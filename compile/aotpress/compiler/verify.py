@@ -10,19 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..config import Gate
 from ..errors import GateError, GuardError, LoadError
 from ..events import Log
 from ..manifest import Check, Graph, Manifest
-from ..serving.accuracy import compare
+from ..serving.accuracy import compare, distance
 from ..serving.guard import Report
-from ..serving.loader import Patcher, unload
+from ..serving.loader import unload
+from ..serving.patcher import Patcher
+from ..serving.quantization import Originals, unquantized
 from ..serving.structure import Structure, stock_forward
 from ..timing import milliseconds
 from .axes import resized
 from .capture import Capture, Record
 from .graphs import admits
+
+_ALTERED_BYTES = 2e9
+"""A whole transformer as one target leaves no room for a copy of all its weights."""
 
 
 @dataclass(frozen=True)
@@ -32,28 +38,59 @@ class _Probe:
     alter_weights: bool = False
 
 
-def verify(graph: Graph, package: Manifest, folder: Path, captures: Sequence[Capture], log: Log) -> Graph:
-    """`graph` with its figures, or GateError. Inputs come from the first capture that has any for it."""
-    records = next(filter(None, (_records(graph, capture) for capture in captures)))
-    alone = package.model_copy(update={"graphs": (graph,)})
-    checks: list[Check] = []
-    for probe in _probes(graph, records):
-        for check in _run(probe, alone, folder):
-            log.info(f"{graph.name} on {check}")
-            if not check.passed:
-                raise GateError(f"{graph.name} does not match eager on {check}. Nothing was published.")
-            checks.append(check)
+@dataclass(frozen=True)
+class Verifier:
+    package: Manifest
+    folder: Path
+    captures: Sequence[Capture]
+    """A graph's inputs come from the first of them that has any for it."""
+    bounds: Gate
+    originals: Originals
+    log: Log
 
-    module, call = records[0].module, records[0].call
-    with loaded(module, alone, folder, strict=True), torch.no_grad():
-        runs = {"eager": lambda: call.run(stock_forward(module)), "aoti": lambda: call.run(module.forward)}
-        ms = milliseconds(runs, seconds_per_turn=0.1, turns=3)
-    log.info(
-        f"{graph.name}: eager {ms['eager']:.2f} ms, AOTI {ms['aoti']:.2f} ms, {ms['eager'] / ms['aoti']:.2f}x"
-    )
-    return graph.model_copy(
-        update={"checks": tuple(checks), "eager_ms": ms["eager"], "compiled_ms": ms["aoti"]}
-    )
+    def verify(self, graph: Graph) -> Graph:
+        """`graph` with its figures, or GateError."""
+        records = next(filter(None, (_records(graph, capture) for capture in self.captures)))
+        alone = self.package.model_copy(update={"graphs": (graph,), "quantization": {}})
+        checks: list[Check] = []
+        for probe in _probes(graph, records):
+            for check in map(self.bounds.tightened, _run(probe, alone, self.folder)):
+                self.log.info(f"{graph.name} on {check}")
+                if not check.passed:
+                    raise GateError(f"{graph.name} does not match eager on {check}. Nothing was published.")
+                checks.append(check)
+
+        with loaded(records[0].module, alone, self.folder, strict=True), torch.no_grad():
+            figures = self._speed(graph, records[0]) | self._quantization_error(graph, records[0])
+        return graph.model_copy(update={"checks": tuple(checks), **figures})
+
+    def _speed(self, graph: Graph, record: Record) -> dict[str, float]:
+        """Against the unquantised module: torchao's eager path is slower, and would flatter the graph."""
+        call, module = record.call, record.module
+
+        def eager() -> None:
+            with unquantized(self._originals(module)):
+                call.run(stock_forward(module))
+
+        ms = milliseconds(
+            {"eager": eager, "aoti": lambda: call.run(module.forward)}, seconds_per_turn=0.1, turns=3
+        )
+        before, after = ms.values()
+        self.log.info(f"{graph.name}: eager {before:.2f} ms, AOTI {after:.2f} ms, {before / after:.2f}x")
+        return {"eager_ms": before, "compiled_ms": after}
+
+    def _quantization_error(self, graph: Graph, record: Record) -> dict[str, float]:
+        if not (originals := self._originals(record.module)):
+            return {}
+        outputs = record.call.run(record.module.forward)
+        with unquantized(originals):
+            error = distance(record.module, record.call, outputs)
+        self.log.info(f"{graph.name}: error {error:.2e} against the unquantised module")
+        return {"quantization_error": error}
+
+    def _originals(self, module: nn.Module) -> Originals:
+        layers = (layer for layer in module.modules() if isinstance(layer, nn.Linear))
+        return {layer: self.originals[layer] for layer in layers if layer in self.originals}
 
 
 @contextmanager
@@ -90,7 +127,11 @@ def _probes(graph: Graph, records: Sequence[Record]) -> Iterator[_Probe]:
 
     # Examples may repeat their inputs, and a weight that is zero switches off all that it multiplies.
     first, last = records[0], records[-1]
-    yield probe(Record(first.path, first.module, first.call.mapped(_jittered)), "altered", alter_weights=True)
+    # Each tensor is altered in its own way, so that one passed under two names becomes two.
+    apart = {path: _jittered(tensor, seed) for seed, (path, tensor) in enumerate(first.call.tensors.items())}
+    yield probe(
+        Record(first.path, first.module, first.call.with_tensors(apart)), "altered", alter_weights=True
+    )
 
     unverified = {(axis, end) for axis, ends in signature.axes.items() for end in ends}
     for corner in itertools.product(*signature.axes.values()) if signature.axes else ():
@@ -114,9 +155,7 @@ def _probes(graph: Graph, records: Sequence[Record]) -> Iterator[_Probe]:
 def _run(probe: _Probe, package: Manifest, folder: Path) -> list[Check]:
     module, name = probe.record.module, package.graphs[0].name
     structure = Structure(module)
-    weights = (
-        structure.replaced(list(map(_altered, structure.tensors))) if probe.alter_weights else nullcontext()
-    )
+    weights = structure.replaced(_altered(structure.tensors)) if probe.alter_weights else nullcontext()
     try:
         with weights, loaded(module, package, folder, strict=True) as report:
             checks = compare(probe.label, module, probe.record.call, module.forward)
@@ -127,19 +166,28 @@ def _run(probe: _Probe, package: Manifest, folder: Path) -> list[Check]:
     return checks
 
 
-def _jittered(tensor: Tensor) -> Tensor:
+def _jittered(tensor: Tensor, seed: int) -> Tensor:
     """Each value shrunk by up to a tenth, which keeps it in any interval around zero."""
-    if not tensor.is_floating_point():
-        return tensor
-    return tensor.detach() * torch.empty_like(tensor).uniform_(0.9, 1, generator=_generator(tensor))
+    return tensor.detach() * _uniform(tensor, 0.9, 1, seed) if _is_real(tensor) else tensor
 
 
-def _altered(weight: Tensor) -> Tensor:
-    if weight.is_floating_point() and not weight.any():
-        fan_in = weight[0].numel() if weight.ndim > 1 and len(weight) else 1
-        return torch.empty_like(weight).uniform_(0, 0.5 / max(fan_in, 1) ** 0.5, generator=_generator(weight))
-    return _jittered(weight)
+def _altered(weights: Sequence[Tensor]) -> list[Tensor]:
+    """The smallest first, which are the gates and the scales, for as long as the budget lasts."""
+    altered, spent = list(weights), 0
+    for index, weight in sorted(enumerate(weights), key=lambda each: each[1].nbytes):
+        if _is_real(weight) and not weight.any():
+            fan_in = weight[0].numel() if weight.ndim > 1 and len(weight) else 1
+            altered[index] = _uniform(weight, 0, 0.5 / max(fan_in, 1) ** 0.5, index)
+        elif (spent := spent + weight.nbytes) <= _ALTERED_BYTES:
+            altered[index] = _jittered(weight, index)
+    return altered
 
 
-def _generator(tensor: Tensor) -> torch.Generator:
-    return torch.Generator(tensor.device).manual_seed(tensor.numel())
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1  # FP8 has no arithmetic
+
+
+def _uniform(like: Tensor, low: float, high: float, seed: int) -> Tensor:
+    return torch.empty_like(like).uniform_(
+        low, high, generator=torch.Generator(like.device).manual_seed(seed)
+    )

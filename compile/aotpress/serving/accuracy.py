@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import GateError
 from ..manifest import Check
-from .calls import Call, split_output
+from .calls import DEVICES, Call, autocast, split_output
 from .structure import Structure, stock_forward
 
 FLOAT32_BOUND = 1e-4
@@ -59,19 +59,53 @@ def exact_float32() -> Iterator[None]:
             backend.allow_tf32 = allowed
 
 
+def distance(module: nn.Module, call: Call, outputs: Any) -> float:
+    """The largest error of `outputs`, against what the module computes for `call` now."""
+    with torch.no_grad():
+        expected = split_output(call.mapped(torch.clone).run(stock_forward(module)))[1]
+    actual = split_output(outputs)[1]
+    return max(_measure("", path, call, actual[path], expected[path], None).error for path in expected)
+
+
 def _float32_run(module: nn.Module, call: Call) -> dict[str, Tensor]:
-    """The outputs of a float32 twin of the module; nothing if it computes in float32 anyway."""
-    weights = Structure(module).tensors
+    """The module's outputs with all in float32; nothing if it computes in float32 anyway."""
+    structure = Structure(module)
+    weights = [*structure.tensors, *structure.quantized]
     if not call.autocast and not any(tensor.dtype in _HALF for tensor in (*weights, *call.tensors.values())):
         return {}
-    twin = copy.deepcopy(module, {id(tensor): _widened(tensor) for tensor in weights})
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        result = call.mapped(_widened).without_autocast().run(stock_forward(twin))
-    return split_output(result)[1]
+    widened = call.mapped(lambda tensor: tensor.float() if tensor.dtype in _HALF else tensor.clone())
+    with autocast(dict.fromkeys(DEVICES)), _InFloat32(structure):
+        return split_output(widened.without_autocast().run(stock_forward(module)))[1]
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALF else tensor.clone()
+class _InFloat32(TorchFunctionMode):
+    """Widens each weight as it is used. A float32 copy of a whole transformer would not fit the GPU."""
+
+    def __init__(self, structure: Structure) -> None:
+        super().__init__()
+        self._half = {id(tensor) for tensor in structure.tensors if tensor.dtype in _HALF}
+        self._quantized = set(map(id, structure.quantized))
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Collection[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
+        return func(
+            *map(self._widened, args), **{key: self._widened(each) for key, each in (kwargs or {}).items()}
+        )
+
+    def _widened(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._widened, value))
+        if id(value) in self._quantized:
+            return value.dequantize(torch.float32)
+        if id(value) in self._half:
+            return value.float()
+        return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
 
 
 def _require_alike(label: str, actual: Tensor, expected: Tensor) -> None:

@@ -150,7 +150,7 @@ class _Plan:
     def _admit(self, candidate: Candidate, call: Call) -> Callable[[Call], Any]:
         if reason := candidate.graph.signature.mismatch(call.constants, call.facts()):
             raise GuardError(reason)
-        runner = candidate.binary.runner(self._device(call))
+        runner = candidate.binary.runner(self._device(call, candidate.graph))
         build_output = output_builder(candidate.graph.output, type(self._module))
         weights = self.structure.tensors
 
@@ -180,12 +180,14 @@ class _Plan:
             return str(error)
         return next((str(check) for check in checks if not check.passed), None)
 
-    def _device(self, call: Call) -> torch.device:
+    def _device(self, call: Call, graph: Graph) -> torch.device:
         """The one device that the graph runs on. Arguments may also be on the CPU, as the signature says."""
         devices = {path: each.device for path, each in call.tensors.items() if each.device.type != "cpu"}
-        devices.update(
-            zip(self.structure.tensor_paths, (each.device for each in self.structure.tensors), strict=True)
-        )
+        for path, weight in zip(self.structure.tensor_paths, self.structure.tensors, strict=True):
+            if path not in graph.host_weights:
+                devices[path] = weight.device
+            elif weight.device.type != "cpu":
+                raise GuardError(f"`{path}` is on {weight.device}, built for the CPU")
         device = next(iter(devices.values()), torch.device("cpu"))
         for path, other in devices.items():
             if other != device:

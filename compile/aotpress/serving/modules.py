@@ -57,7 +57,12 @@ def generalised(path: str) -> str:
 
 
 def matches(pattern: str, path: str) -> bool:
+    """In a pattern, `*` stands for any one part of a path, and `8:`, `:8` or `2:8` for some indices."""
     wanted, parts = pattern.split("."), path.split(".")
-    return len(wanted) == len(parts) and all(
-        a == b or (a == "*" and b != "") for a, b in zip(wanted, parts, strict=True)
-    )
+    return len(wanted) == len(parts) and all(map(_part_matches, wanted, parts))
+
+
+def _part_matches(wanted: str, part: str) -> bool:
+    if part.isdecimal() and (span := re.fullmatch(r"(\d*):(\d*)", wanted)):
+        return int(span[1] or 0) <= int(part) < int(span[2] or int(part) + 1)
+    return wanted == part or (wanted == "*" and part != "")

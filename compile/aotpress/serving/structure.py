@@ -32,10 +32,13 @@ _PROVENANCE = frozenset(
     (
         *("_name_or_path", "name_or_path", "_commit_hash", "_class_name", "_use_default_values"),
         *("_diffusers_version", "transformers_version", "_is_hf_initialized", "_hf_peft_config_loaded"),
+        *("_is_param", "extra_repr"),  # left by torchao
     )
 )
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice)
-_metadata = attrgetter("dtype", "shape", "device")
+_QUANTIZED = "#"
+"""Marks the path of what is inside a quantised tensor."""
+_metadata = attrgetter("dtype", "shape", "device", "__class__")
 
 
 class Structure:
@@ -46,6 +49,8 @@ class Structure:
         """By attribute path: classes, plain values, and the dtype and shape of tensors."""
         self.obstacle: str | None = None
         """Why no graph can stand in for this module, if none can."""
+        self.quantized: list[Tensor] = []
+        """torchao's tensors. A graph takes the plain ones inside them."""
         self._root = module
         self._slots: dict[str, tuple[Any, Any]] = {}
         self._seen: dict[int, str] = {}
@@ -60,10 +65,12 @@ class Structure:
             base
             for cls in dict.fromkeys(self._classes)
             for base in cls.__mro__
-            if base not in (nn.Module, object)
+            if base not in (nn.Module, *Tensor.__mro__)
         )
         self._watched += [vars(cls).values() for cls in self._definitions]
         self._values = list(chain.from_iterable(self._watched))
+        self._owners = [each for each in self._objects if hasattr(each, "__dict__")]
+        self._dicts = list(map(vars, self._owners))  # moving a quantised tensor swaps its whole dict
         self.tensors: list[Tensor] = [holder[key] for holder, key in self._slots.values()]
         """Parameters, buffers and tensor attributes, in the order in which a graph takes them."""
         self._metadata = list(map(_metadata, self.tensors))
@@ -71,6 +78,10 @@ class Structure:
     @functools.cached_property
     def fingerprint(self) -> str:
         return digest(self.facts)
+
+    @functools.cached_property
+    def unquantized_fingerprint(self) -> str:
+        return digest({path: fact for path, fact in self.facts.items() if _QUANTIZED not in path})
 
     @functools.cached_property
     def code(self) -> str:
@@ -86,6 +97,7 @@ class Structure:
         return (
             len(values) == len(self._values)
             and all(map(is_, values, self._values))
+            and all(map(is_, map(vars, self._owners), self._dicts))
             and list(map(type, self._objects)) == self._classes
             and list(map(_metadata, self.tensors)) == self._metadata
         )
@@ -130,7 +142,12 @@ class Structure:
 
     def _visit_tensor(self, path: str, tensor: Tensor, holder: Any, key: Any) -> None:
         self.facts[path] = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
-        if not is_plain(tensor):
+        if type(tensor).__module__.startswith("torchao."):
+            if any(tensor is each for each in self.quantized):
+                self.obstacle = f"`{path}` is a quantised tensor that two layers share"
+            self.quantized.append(tensor)
+            self._visit_object(path + _QUANTIZED, tensor)
+        elif not is_plain(tensor):
             self.obstacle = f"`{path}` is a {type(tensor).__name__}, not a plain dense tensor"
         elif not isinstance(holder, dict | list):
             self.obstacle = f"`{path}` is a tensor inside a tuple or closure, and has to be a buffer"
@@ -170,12 +187,16 @@ class Structure:
         elif isinstance(value, functools.partial):
             self._visit_sequence(path, (value.func, value.args, value.keywords))
         else:
-            self._objects.append(value)
-            self.facts[path] = type(value).__name__
-            self._visit_mapping(path, getattr(value, "__dict__", {}))
-            return
+            self._visit_object(path, value)
+            if _QUANTIZED not in path:
+                return
         if not isinstance(value, nn.Module | list | Mapping):
             del self._seen[id(value)]  # whether two modules share one function makes no difference
+
+    def _visit_object(self, path: str, value: Any) -> None:
+        self._objects.append(value)
+        self.facts[path] = type(value).__name__
+        self._visit_mapping(path, getattr(value, "__dict__", {}))
 
     def _visit_module(self, path: str, module: nn.Module) -> None:
         self._objects.append(module)

@@ -1,21 +1,17 @@
-"""Where packages are kept: a folder, or a dataset repo on the Hub."""
+"""Where packages are kept: a folder, or a repo on the Hub."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
 
+from ..links import is_folder
 from .base import Snapshot, Store
 from .folder import FolderStore
 
-__all__ = ["Location", "Snapshot", "Store", "is_folder", "open_store"]
+__all__ = ["Location", "Snapshot", "Store", "open_store"]
 
 Location = str | os.PathLike[str]
-
-
-def is_folder(location: Location) -> bool:
-    """A path, or text that starts with `.`, `/` or `~`, is a folder. Other text is a Hub repo."""
-    return not isinstance(location, str) or location.startswith((".", "/", "~"))
 
 
 def open_store(location: Location | None = None, token: str | None = None) -> Store:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..config import Config
 from .samples import Sample
 
 
@@ -23,6 +24,19 @@ class Subject(Protocol):
 class SampledSubject(Subject, Protocol):
     def sample(self) -> Sample | None:
         """A full run for people to look at, from the same seed each time."""
+
+
+class Source(Protocol):
+    """A config whose files are on the disk. It can be sent to a GPU worker, which loads it."""
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def commit(self) -> str | None:
+        """Of the model's repo."""
+
+    def load(self, device: str) -> SampledSubject: ...
 
 
 @dataclass(frozen=True)

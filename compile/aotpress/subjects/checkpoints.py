@@ -16,7 +16,7 @@ from ..config import Config
 from ..environment import cache_folder
 from ..errors import SetupError, summary
 from ..events import Log
-from ..store import is_folder
+from ..links import is_folder
 
 INDEX = "model_index.json"
 
@@ -32,6 +32,10 @@ Chooser = Callable[[Collection[str]], list[str]]
 class Checkpoint:
     folder: Path
     commit: str | None = None
+
+    def home(self, component: str) -> Path:
+        """Old repos keep their components at the top."""
+        return self.folder / component if (self.folder / component).is_dir() else self.folder
 
 
 class Downloader:
@@ -118,9 +122,13 @@ def model_files(files: Collection[str], folders: Collection[str], weights: bool)
     return chosen
 
 
-def pipeline_files(files: Collection[str], weights: bool) -> list[str]:
+def pipeline_files(files: Collection[str], weights: bool, without: Collection[str] = ()) -> list[str]:
+    """`without` names components whose weights come from elsewhere."""
     if INDEX not in files:
         return []
     folders = {file.partition("/")[0] for file in files if re.fullmatch(r"[^/]+/[^/]*config\.json", file)}
     # Beside folders of components, weights at the top are a copy for other tools.
-    return model_files(files, folders, weights) + model_files(files, [""], weights and not folders)
+    top = model_files(files, [""], weights and not folders)
+    return top + [
+        file for each in folders for file in model_files(files, [each], weights and each not in without)
+    ]

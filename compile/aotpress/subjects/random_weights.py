@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,27 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import tokenizers
 import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from ..errors import ConfigError
-from .checkpoints import INDEX
+from .components import library_class
 
 BYTE_TOKENIZER = "ByteTokenizer"
-
-
-def library_class(name: object) -> Any:
-    """Only these two libraries are searched: a config never gets to run code of its own choosing."""
-    for library in (diffusers, transformers):
-        if isinstance(name, str) and isinstance(found := getattr(library, name, None), type):
-            return found
-    raise ConfigError(
-        f"Neither diffusers nor transformers has a class {name!r}. Check its spelling, or upgrade them."
-    )
 
 
 def make(spec: Any, dtype: torch.dtype, device: str) -> Any:
@@ -48,23 +35,11 @@ def make(spec: Any, dtype: torch.dtype, device: str) -> Any:
     return cls(**arguments)
 
 
-def random_components(folder: Path, dtype: torch.dtype, device: str) -> dict[str, nn.Module]:
-    """The modules of a saved pipeline, from their config files alone."""
-
-    def component(name: str, cls: Any) -> nn.Module:
-        home = folder / name if (folder / name).is_dir() else folder
-        if issubclass(cls, transformers.PreTrainedModel):
-            return random_module(lambda: cls(cls.config_class.from_pretrained(home)), dtype, device)
-        return random_module(lambda: cls.from_config(cls.load_config(home)), dtype, device)
-
-    index = json.loads((folder / INDEX).read_bytes())
-    named = {name: entry for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
-    classes = {
-        name: library_class(cls)
-        for name, (home, cls) in named.items()
-        if home in ("diffusers", "transformers")
-    }
-    return {name: component(name, cls) for name, cls in classes.items() if issubclass(cls, nn.Module)}
+def random_like(cls: Any, folder: Path, dtype: torch.dtype, device: str) -> nn.Module:
+    """A saved module, from its config file alone."""
+    if issubclass(cls, transformers.PreTrainedModel):
+        return random_module(lambda: cls(cls.config_class.from_pretrained(folder)), dtype, device)
+    return random_module(lambda: cls.from_config(cls.load_config(folder)), dtype, device)
 
 
 def random_module(construct: Callable[[], nn.Module], dtype: torch.dtype, device: str) -> nn.Module:

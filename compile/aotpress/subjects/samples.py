@@ -4,30 +4,48 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+SEED = 0
+"""Of both samples."""
+
 
 @dataclass(frozen=True)
 class Sample:
     frames: list[Image.Image]
+    fps: int = 1
 
     @classmethod
-    def of(cls, output: Any) -> Sample | None:
-        """From a pipeline's output, if that holds pictures."""
-        pictures = getattr(output, "images", None)
-        if isinstance(pictures, list) and pictures and isinstance(pictures[0], Image.Image):
-            return cls([_grid(pictures)])
+    def of(cls, output: Any, fps: int) -> Sample | None:
+        """From a pipeline's output, if that holds pictures or videos."""
+        match getattr(output, "images", None), getattr(output, "frames", None):
+            case [Image.Image(), *_] as pictures, _:
+                return cls([_grid(list(pictures))])
+            case _, [[Image.Image(), *_], *_] as videos:
+                return cls([_grid(list(frames)) for frames in zip(*videos, strict=True)], fps)
         return None
 
     def save(self, folder: Path, stem: str) -> str:
         """Returns the file's name."""
         folder.mkdir(exist_ok=True)
-        self.frames[0].save(folder / f"{stem}.png")
-        return f"{stem}.png"
+        first, *rest = self.frames
+        if not rest:
+            first.save(file := folder / f"{stem}.png")
+        elif find_spec("imageio") and find_spec("imageio_ffmpeg"):
+            from diffusers.utils import export_to_video
+
+            export_to_video(
+                self.frames, str(file := folder / f"{stem}.mp4"), self.fps, quality=8, macro_block_size=2
+            )
+        else:
+            file = folder / f"{stem}.webp"
+            first.save(file, save_all=True, append_images=rest, duration=round(1000 / self.fps), quality=90)
+        return file.name
 
     def psnr(self, other: Sample) -> float | None:
         """In decibels, or None for identical samples."""

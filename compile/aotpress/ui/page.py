@@ -1,11 +1,12 @@
 """The page's layout and handlers."""
 
+import shutil
+import tempfile
 from html import escape
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from PIL import Image
 
 from ..config import read_config, shipped
 from ..environment import expected
@@ -84,12 +85,13 @@ def _show(outcome: Outcome, press: Press) -> None:
     if outcome.samples:
         with gr.Row():
             for label, file in zip(("Eager", "AOTI"), outcome.samples, strict=True):
-                # PNG, because the default is lossy.
-                gr.Image(
-                    Image.open(file),
-                    label=label,
-                    format="png",
-                    height=420,
-                    interactive=False,
-                    elem_classes="sample",
-                )
+                _show_sample(label, file)
+
+
+def _show_sample(label: str, file: Path) -> None:
+    options: dict[str, Any] = {"label": label, "height": 420, "interactive": False, "elem_classes": "sample"}
+    copy = shutil.copy(file, tempfile.mkdtemp(prefix="aotpress-"))  # Gradio serves no file from the store
+    if file.suffix == ".mp4":
+        gr.Video(copy, autoplay=True, loop=True, **options)
+    else:
+        gr.Image(copy, **options)

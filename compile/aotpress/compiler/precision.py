@@ -1,0 +1,71 @@
+"""Quantises a model as its config says, before anything is captured."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..config import Config
+from ..errors import ConfigError
+from ..manifest import Scheme
+from ..serving.modules import generalised, named_modules
+from ..serving.quantization import Originals, Rules, quantize, scheme_of, swap
+from .targets import find, find_targets
+
+
+@dataclass(frozen=True)
+class Precision:
+    rules: dict[str, Scheme]
+    originals: Originals
+    """The former weights of at least one target of each kind, to measure what quantising costs."""
+
+
+@contextmanager
+def quantized(model: Any, config: Config, restore: bool) -> Iterator[Precision]:
+    """Without `restore`, most of the former weights are freed, and the model stays quantised."""
+    modules, targets = named_modules(model), find_targets(model, config.targets)
+    rules = _rules(config, modules, targets)
+    keep = set(modules.values()) if restore else _first_of_each_kind(targets, rules)
+    originals = quantize(modules, rules, keep)
+    try:
+        if rules and not any(type(weight) is not nn.Parameter for weight in _weights(modules)):
+            raise ConfigError(
+                "`quantize` changes no layer. It takes `nn.Linear` layers, and for FP8 only those in "
+                "bfloat16 whose two sizes are multiples of 16."
+            )
+        yield Precision(rules, originals)
+    finally:
+        if restore:
+            swap(originals)
+
+
+def _rules(
+    config: Config, modules: dict[str, nn.Module], targets: Mapping[str, nn.Module]
+) -> dict[str, Scheme]:
+    """With the word `targets` spelt out, so that a loader can follow them."""
+    homes = config.targets or list(dict.fromkeys(map(generalised, targets)))
+    rules: dict[str, Scheme] = {}
+    for pattern, scheme in config.quantize.items():
+        head, _, rest = pattern.partition(".")
+        patterns = [f"{home}.{rest}".strip(".") for home in homes] if head == "targets" else [pattern]
+        find(patterns, modules, f"`quantize` names {pattern!r}, which")
+        rules |= dict.fromkeys(patterns, scheme)
+    return rules
+
+
+def _first_of_each_kind(targets: Mapping[str, nn.Module], rules: Rules) -> set[nn.Module]:
+    kinds: dict[object, nn.Module] = {}
+    for path, target in targets.items():
+        layers = tuple(
+            (generalised(name), scheme_of(name, rules)) for name, _ in target.named_modules(prefix=path)
+        )
+        kinds.setdefault(layers, target)
+    return {layer for target in kinds.values() for layer in target.modules()}
+
+
+def _weights(modules: Mapping[str, nn.Module]) -> list[Tensor]:
+    return [layer.weight for layer in modules.values() if isinstance(layer, nn.Linear)]

@@ -1,0 +1,19 @@
+"""A model's config: one TOML file, read and validated."""
+
+from .files import read_config, shipped
+from .schema import Adm, Arguments, Axis, Component, Config, Gate, Guided, Video, suggestion, validated
+
+__all__ = [
+    "Adm",
+    "Arguments",
+    "Axis",
+    "Component",
+    "Config",
+    "Gate",
+    "Guided",
+    "Video",
+    "read_config",
+    "shipped",
+    "suggestion",
+    "validated",
+]

@@ -1,0 +1,105 @@
+"""Finding and reading config files, as people save them."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import ConfigError, SetupError
+from ..manifest import MAX_BYTES, NAME_PATTERN
+from .schema import Config, suggestion, validated
+
+if sys.version_info < (3, 11):
+    raise SetupError("Building needs Python 3.11 or newer. Python 3.10 can only load packages.")
+
+import tomllib
+
+
+def shipped() -> dict[str, Path]:
+    """The configs that come with aotpress: inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    folder = package / "models" if (package / "models").is_dir() else package.parents[1] / "models"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
+
+
+def read_config(reference: str | Path) -> Config:
+    """`reference` is the name of a shipped config, or the path of a TOML file."""
+    path = _locate(reference, Path())
+    text = _read(path)
+    if not re.fullmatch(NAME_PATTERN, path.stem):
+        raise ConfigError(
+            f"{path.name}: a package takes its file's name. Use letters, digits, `.`, `_` and `-`."
+        )
+    table = _resolved(text, path, ())
+    if table.setdefault("name", path.stem) != path.stem:
+        raise ConfigError(f"{path.name}: a package takes its file's name. Rename the file, and drop `name`.")
+    config = validated(table, path.name)
+    if not config.examples:
+        raise ConfigError(
+            f"{path.name} has no example. Add an [[examples]] table with the pipeline's arguments."
+        )
+    if config.model is None and not (config.random and (config.pipeline or config.guided)):
+        raise ConfigError(f'{path.name} names no model. Add `model = "owner/name"`.')
+    return config.read_from(text, path.parent.absolute())
+
+
+def _locate(reference: str | Path, folder: Path) -> Path:
+    if isinstance(reference, Path) or reference.lower().endswith(".toml"):
+        return folder / Path(reference).expanduser()
+    if reference not in (configs := shipped()):
+        raise ConfigError(f"There is no config named {reference!r}. {suggestion(reference, configs)}")
+    return configs[reference]
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ConfigError(f"{path} is larger than 1 MB, so it is not a config.")
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>` writes this
+        return re.sub(r"\r\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _parsed(text: str, label: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ConfigError(f"{label} is nested too deeply to be a config.") from None
+    except ValueError as error:
+        curly = re.search("=\\s*[\u2018\u201c]", text)
+        cure = " Replace its curly quotes with straight ones." if curly else ""
+        raise ConfigError(f"{label} is not valid TOML: {error}.{cure}") from None
+
+
+def _resolved(text: str, path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """The file's table, laid over that of the config it extends."""
+    table = _parsed(text, path.name)
+    if "extends" not in table:
+        return table
+    parent = _locate(str(table.pop("extends")), path.parent).resolve()
+    if parent in children:
+        raise ConfigError(f"{path.name} extends itself. Remove one `extends`.")
+    base = _resolved(_read(parent), parent, (*children, parent))
+    # A revision belongs to the model beside it.
+    return _merged(
+        {key: base[key] for key in base if key != "name" and (key != "revision" or "model" not in table)},
+        table,
+    )
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Tables are merged key by key, but an empty one clears what it inherits."""
+    tables = [
+        key
+        for key, value in changes.items()
+        if isinstance(value, dict) and value and isinstance(base.get(key), dict)
+    ]
+    return base | changes | {key: _merged(base[key], changes[key]) for key in tables}

@@ -1,0 +1,307 @@
+"""The keys of a config."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from ..environment import library_versions
+from ..errors import ConfigError
+from ..events import redact
+from ..links import is_folder, parse_repo
+from ..manifest import Check, Name, Recipe, Scheme, Weights, digest
+
+_DIM = re.compile(r"(?P<argument>[\w.*]+)\[(?P<dim>-?\d+)\]")
+_SPELLINGS = {
+    **{"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16"},
+    **{"fp32": "float32", "f32": "float32", "float": "float32", "float8": "fp8"},
+}
+
+
+def _spelt(value: Any) -> Any:
+    """`BF16` and `torch.bfloat16` as `bfloat16`."""
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower().removeprefix("torch.")
+    return _SPELLINGS.get(word, word)
+
+
+def _model(text: str) -> str:
+    if is_folder(text := text.strip()):
+        return text
+    repo = parse_repo(text)
+    if repo is None or repo.kind not in (None, "model"):
+        raise ValueError(f"{text!r} is not a model. Write owner/name, or start a folder with ./ or /.")
+    return repo.id
+
+
+def _inside(path: str) -> str:
+    if path.startswith("/") or ".." in path.split("/"):
+        raise ValueError(f"{path!r} leaves the model's folder. Write a path inside it.")
+    return path
+
+
+Arguments = dict[str, JsonValue]
+Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_spelt)]
+Model = Annotated[str, AfterValidator(_model)]
+"""A Hub id or a folder."""
+_Inside = Annotated[str, AfterValidator(_inside)]
+_Scheme = Annotated[Scheme, BeforeValidator(_spelt)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _knows_its_keys(cls, table: Any) -> Any:
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in table if isinstance(table, dict) else ():
+            if key not in keys:
+                raise ValueError(f"unknown key `{key}`. {suggestion(key, keys)}")
+        return table
+
+
+class _Checkpoint(_Table):
+    model: Model | None = None
+    revision: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reads_a_link(cls, table: Any) -> Any:
+        """A pasted link may name a revision too, and a component's folder."""
+        repo = parse_repo(str(table.get("model"))) if isinstance(table, dict) else None
+        linked = {"revision": repo.revision, "subfolder": repo.path} if repo else {}
+        given = {key: value for key, value in linked.items() if value and key in cls.model_fields}
+        return given | table if given else table
+
+
+class Component(_Checkpoint):
+    """One part of a pipeline, taken from elsewhere or made differently."""
+
+    subfolder: _Inside | None = None
+    cls: str | None = Field(None, alias="class")
+    dtype: Dtype | None = None
+    settings: Arguments = {}
+    """For a scheduler: values that replace those of its config."""
+
+
+class Axis(_Table):
+    dims: tuple[str, ...] = Field(min_length=1)
+    """Like `hidden_states[1]`. The first has the axis's size; the others only vary with it."""
+    range: tuple[int, int]
+
+    @field_validator("dims")
+    @classmethod
+    def _are_dims(cls, dims: tuple[str, ...]) -> tuple[str, ...]:
+        for dim in dims:
+            if not _DIM.fullmatch(dim):
+                raise ValueError(
+                    f"{dim!r} is not an argument and a dimension. Write it like hidden_states[1]."
+                )
+        return dims
+
+    @field_validator("range")
+    @classmethod
+    def _is_a_range(cls, ends: tuple[int, int]) -> tuple[int, int]:
+        if not 1 <= ends[0] < ends[1]:
+            raise ValueError("write it as [low, high], with 1 <= low < high.")
+        return ends
+
+    @property
+    def places(self) -> list[tuple[str, int]]:
+        return [
+            (match["argument"], int(match["dim"])) for match in filter(None, map(_DIM.fullmatch, self.dims))
+        ]
+
+
+class Gate(_Table):
+    """Bounds on top of the usual one. Neither can loosen it."""
+
+    error: PositiveFloat | None = None
+    maxdiff: dict[str, PositiveFloat] = {}
+    """By output. `*` stands for all of them."""
+
+    @field_validator("maxdiff", mode="before")
+    @classmethod
+    def _may_be_one_number(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"*": value}
+
+    def tightened(self, check: Check) -> Check:
+        limits = [limit for output, limit in self.maxdiff.items() if self.names(output, check)]
+        bound = min(check.bound, self.error or check.bound)
+        return check.model_copy(update={"bound": bound, "maxdiff_bound": min(limits, default=None)})
+
+    @staticmethod
+    def names(output: str, check: Check) -> bool:
+        return output == "*" or check.output in (output, f"output.{output}")
+
+
+class Video(_Table):
+    fps: PositiveInt = 16
+    seconds: PositiveFloat | None = None
+    """The length of examples that give no `num_frames`."""
+
+
+class Adm(_Table):
+    """The ADM UNet's architecture. The defaults are those of the 512 px ImageNet model."""
+
+    file: _Inside = "512x512_diffusion_uncond_finetune_008100.pt"
+    size: PositiveInt = 512
+    width: PositiveInt = 256
+    multipliers: tuple[PositiveFloat, ...] = (0.5, 1, 1, 2, 2, 4, 4)
+    blocks: PositiveInt = 2
+    attention_sizes: tuple[PositiveInt, ...] = (32, 16, 8)
+    head_width: PositiveInt = 64
+
+
+class Guided(_Table):
+    """Makes the config's subject a CLIP-guided sampler, with `model` as its UNet."""
+
+    backbone: Model | None = None
+    adm: Adm | None = None
+    """Without it, `model` holds a diffusers UNet and its scheduler."""
+    cutouts: PositiveInt = 16
+    smallest_cutout: PositiveInt | None = None
+
+
+class Gpu(_Table):
+    """What a build asks ZeroGPU for."""
+
+    size: Annotated[Literal["large", "xlarge"], BeforeValidator(_spelt)] = "large"
+    seconds: PositiveInt = 300
+
+
+class Config(_Checkpoint):
+    """Without a `model`, the weights are random."""
+
+    name: Name
+    description: str = ""
+    pipeline: str | None = None
+    """A diffusers class. By default, the one that the model names."""
+    dtype: Dtype = "bfloat16"
+    components: dict[str, Component] = {}
+    guided: Guided | None = None
+    video: Video | None = None
+    targets: tuple[str, ...] | None = Field(None, min_length=1)
+    quantize: dict[str, _Scheme] = {}
+    """By module path. `targets` stands for the targets."""
+    examples: tuple[Arguments, ...] = ()
+    """Calls of the pipeline. The first is also the sample, and the size that kernels are tuned for."""
+    capture_steps: PositiveInt = 2
+    axes: dict[Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]*$")], Axis] = {}
+    gate: Gate = Gate()
+    inductor: dict[str, bool | int | float | str] = {}
+    random: dict[str, JsonValue] = {}
+    """The pipeline's arguments when its weights are random. A table with a `class` is an object to make."""
+    gpu: Gpu = Gpu()
+
+    _text: str = PrivateAttr("")
+    _folder: Path = PrivateAttr(default_factory=Path)
+    _randomised: bool = PrivateAttr(False)
+
+    @field_validator("quantize", mode="before")
+    @classmethod
+    def _may_be_one_scheme(cls, value: Any) -> Any:
+        return {"targets": value} if isinstance(value, str) else _flat(value)
+
+    @field_validator("inductor", mode="before")
+    @classmethod
+    def _names_no_program(cls, value: Any) -> Any:
+        options = _flat(value)
+        for name, setting in options.items() if isinstance(options, dict) else ():
+            if isinstance(setting, str) and not re.fullmatch(r"[A-Z_,]+", setting):
+                raise ValueError(f"`{name}` takes a number, true or false, or backends like ATEN,TRITON.")
+        return options
+
+    @property
+    def text(self) -> str:
+        """The file as its author wrote it."""
+        return self._text
+
+    @property
+    def weights(self) -> Weights:
+        return "random" if self._randomised or self.model is None else "real"
+
+    @property
+    def is_randomised(self) -> bool:
+        """Whether checkpoints were turned down, as `--random-weights` does."""
+        return self._randomised
+
+    def read_from(self, text: str, folder: Path) -> Config:
+        copy = self.model_copy()
+        copy._text, copy._folder = text, folder
+        return copy
+
+    def randomised(self) -> Config:
+        copy = self.model_copy()
+        copy._randomised = True
+        return copy
+
+    def path(self, text: str) -> Path:
+        """A path that the file mentions, which is relative to the file."""
+        return self._folder / Path(text).expanduser()
+
+    def settings(self) -> dict[str, Any]:
+        """What decides the package. Defaults are left out, so that a new key outdates nothing."""
+        cosmetic = {"name", "description", "gpu"}
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=cosmetic)
+
+    def recipe(self, max_autotune: bool = False) -> Recipe:
+        return Recipe(
+            name=self.name,
+            config_hash=digest(self.settings()),
+            weights=self.weights,
+            max_autotune=max_autotune,
+            libraries=library_versions(["diffusers", "transformers", *["torchao"] * bool(self.quantize)]),
+        )
+
+
+def validated(table: dict[str, Any], label: str) -> Config:
+    try:
+        return Config.model_validate(table)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = f" in `{'.'.join(map(str, first['loc']))}`" if first["loc"] else ""
+        raise ConfigError(redact(f"{label}{place}: {first['msg'].removeprefix('Value error, ')}")) from None
+
+
+def suggestion(wrong: str, valid: Iterable[str], list_all: bool = True) -> str:
+    choices = sorted(valid)
+    if nearest := difflib.get_close_matches(wrong.lower(), choices, n=1):
+        return f"Did you mean `{nearest[0]}`?"
+    return f"Choose from: {', '.join(choices)}." if list_all else "Check its spelling."
+
+
+def _flat(value: Any) -> Any:
+    """TOML reads an unquoted `a.b = 1` as a table in a table."""
+    if not isinstance(value, dict):
+        return value
+    flat: dict[str, Any] = {}
+    for key, item in value.items():
+        inner = _flat(item)
+        flat |= (
+            {f"{key}.{name}": each for name, each in inner.items()}
+            if isinstance(inner, dict)
+            else {key: item}
+        )
+    return flat

@@ -1,0 +1,1 @@
+"""CLIP-guided diffusion: the model that aotpress brings itself, since no library has it."""

@@ -1,0 +1,188 @@
+"""Matches the graphs of packages to the modules of a model."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ..errors import LoadError, SetupError, StoreError
+from ..manifest import Graph, Manifest
+from ..signature import first_difference
+from .guard import Candidate, Guard, Report, logger
+from .modules import generalised, named_modules
+from .quantization import Rules, quantize, require_support
+from .runtime import Binary
+from .structure import Structure, has_stock_forward
+
+Fetch = Callable[[str], Path]
+"""From the name of one of a package's files to a local copy."""
+
+
+class Patcher:
+    """Collects graphs for a model's modules. The model is untouched until `apply`."""
+
+    def __init__(self, model: Any) -> None:
+        self.reasons: list[str] = []
+        self.candidates: dict[str, list[Candidate]] = defaultdict(list)
+        self._modules = named_modules(model)
+        self._by_class: dict[str, list[str]] = defaultdict(list)
+        for path, module in self._modules.items():
+            self._by_class[type(module).__name__].append(path)
+        self._structures: dict[str, Structure] = {}
+        self._misfits: dict[str, Callable[[], str]] = {}
+        self._rules: Rules = {}
+
+    @property
+    def has_found_any(self) -> bool:
+        return bool(self.candidates or self._misfits)
+
+    def served_by(self, manifest: Manifest) -> set[str]:
+        """The modules that a package fits, if it may quantise them."""
+        quantizing = bool(manifest.quantization)
+        return {
+            path
+            for graph in manifest.graphs
+            for path in self._places(graph)
+            if self._fits(path, graph, quantizing)
+        }
+
+    def offer(self, manifest: Manifest, fetch: Fetch) -> None:
+        rules = self._rules_for(manifest)
+        fitting: list[tuple[Graph, list[str]]] = []
+        for graph in manifest.graphs:
+            paths = []
+            for path in self._places(graph):
+                if not self._fits(path, graph, bool(rules)):
+                    self._misfits.setdefault(path, _explainer(self._structure(path), manifest, graph, fetch))
+                elif not any(_same_job(each.graph, graph) for each in self.candidates.get(path, ())):
+                    paths.append(path)
+            fitting += [(graph, paths)] if paths else []
+        if not fitting:
+            return
+        try:
+            require_support(rules, manifest.environment)
+            binaries = [Binary(fetch(graph.file), graph.sha256, manifest.environment) for graph, _ in fitting]
+        except (StoreError, SetupError) as error:
+            self.reasons.append(f"{manifest.folder}: {error}")
+            return
+        for (graph, paths), binary in zip(fitting, binaries, strict=True):
+            candidate = Candidate(graph, binary)
+            for path in paths:
+                self.candidates[path].append(candidate)
+        self._rules = rules or self._rules
+        self.reasons += [f"{manifest.folder} has no graph for {each}" for each in manifest.failures]
+
+    def apply(self, strict: bool) -> Report:
+        misfits: dict[str, list[str]] = defaultdict(list)
+        for path, explain in self._misfits.items():
+            if path not in self.candidates:
+                misfits[explain()].append(path)
+        reasons = self.reasons + [f"{_some(paths)} not patched: {why}" for why, paths in misfits.items()]
+        if strict and (misfits or not self.candidates):
+            raise LoadError("\n".join(reasons))
+
+        report = Report()
+        for reason in reasons:
+            report.turn_down(reason)
+        if self._rules:
+            logger.info("aotpress: quantising %s", self._rules)
+            self._structures.clear()  # they hold the weights that quantising frees
+            self._misfits.clear()
+            quantize(self._modules, self._rules)
+        for path, module in self._modules.items():
+            if path in self.candidates:
+                _patch(
+                    module, Guard(module, path, self._structure(path), self.candidates[path], report, strict)
+                )
+        return report
+
+    def _places(self, graph: Graph) -> list[str]:
+        """Modules of the graph's class: those at the paths it was built for, or all if none is there."""
+        kin = self._by_class[graph.module_class]
+        homes = set(map(generalised, graph.modules))
+        return [path for path in kin if any(_roots(home, generalised(path)) for home in homes)] or kin
+
+    def _fits(self, path: str, graph: Graph, quantizing: bool) -> bool:
+        structure = self._structure(path)
+        fingerprints = (graph.fingerprint, graph.unquantized_fingerprint if quantizing else None)
+        return not structure.obstacle and structure.fingerprint in fingerprints
+
+    def _rules_for(self, manifest: Manifest) -> Rules:
+        """How the package quantises this model. Not at all, if another has claimed its modules."""
+        if not manifest.quantization:
+            return {}
+        served = self.served_by(manifest)
+        homes = dict.fromkeys(generalised(path) for graph in manifest.graphs for path in graph.modules)
+        roots: dict[str, str] = {}
+        for path in sorted(set(map(generalised, served))):
+            if (
+                found := ("", "")
+                if path in homes
+                else next(filter(None, (_roots(home, path) for home in homes)), None)
+            ):
+                roots.setdefault(found[1], found[0])
+        rules: Rules = {
+            f"{ours}{f'{pattern}.'.removeprefix(built)}".strip("."): scheme
+            for ours, built in roots.items()
+            for pattern, scheme in manifest.quantization.items()
+            if f"{pattern}.".startswith(built)
+        }
+        return rules if rules == self._rules or not (self._rules or served & set(self.candidates)) else {}
+
+    def _structure(self, path: str) -> Structure:
+        if path not in self._structures:
+            self._structures[path] = structure = Structure(self._modules[path])
+            if not has_stock_forward(self._modules[path]):
+                structure.obstacle = "something else has replaced its `forward`"
+        return self._structures[path]
+
+
+def _patch(module: nn.Module, guard: Guard) -> None:
+    if isinstance(previous := vars(module).get("forward"), Guard):
+        previous.report.patched.remove(previous.path)
+    module.forward = guard
+    guard.report.patched.append(guard.path)
+
+
+def _explainer(structure: Structure, manifest: Manifest, graph: Graph, fetch: Fetch) -> Callable[[], str]:
+    """Deferred, because another package may yet fit, and the explanation costs a download."""
+
+    def explain() -> str:
+        if structure.obstacle:
+            return structure.obstacle
+        try:
+            difference = first_difference(
+                structure.facts, json.loads(fetch(graph.structure_file).read_bytes())
+            )
+        except (StoreError, ValueError, TypeError):
+            difference = None
+        return f"{manifest.folder} is for another structure" + (
+            f": attribute {difference}" if difference else ""
+        )
+
+    return explain
+
+
+def _same_job(a: Graph, b: Graph) -> bool:
+    return (a.fingerprint, a.signature, a.code) == (b.fingerprint, b.signature, b.code)
+
+
+def _roots(built: str, ours: str) -> tuple[str, str] | None:
+    """What each path has in front of the other, if one ends the other.
+
+    A package built on a pipeline also loads on its transformer alone, and the other way round.
+    """
+    a, b = (f".{path}." if path else "." for path in (built, ours))
+    if a.endswith(b):
+        return a[1 : len(a) - len(b) + 1], ""
+    return ("", b[1 : len(b) - len(a) + 1]) if b.endswith(a) else None
+
+
+def _some(paths: list[str]) -> str:
+    first = paths[0] or "The model"
+    return f"{first} is" if len(paths) == 1 else f"{first} and {len(paths) - 1} more are"

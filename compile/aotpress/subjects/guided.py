@@ -1,0 +1,164 @@
+"""A CLIP-guided sampler as the subject of a build."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import diffusers
+import torch
+import transformers
+from torch import nn
+
+from ..config import Adm, Arguments, Config, Guided, suggestion
+from ..errors import ConfigError, SetupError, summary
+from ..events import Log
+from ..guided.adm import AdmUNet
+from ..guided.backbone import ImageEncoder, TextEncoder
+from ..guided.sampler import GuidedSampler
+from ..guided.schedule import Schedule, Variance
+from ..guided.step import GuidedStep
+from .checkpoints import Checkpoint, Downloader, model_files, pipeline_files
+from .components import load_component
+from .random_weights import make, random_like, random_module
+from .samples import Sample
+
+_BACKBONE_PARTS = ("backbone", "tokenizer", "image_processor")
+
+
+@dataclass(frozen=True)
+class GuidedSource:
+    config: Config
+    guided: Guided
+    unet: Checkpoint | None
+    backbone: Checkpoint | None
+
+    @classmethod
+    def prepare(cls, config: Config, guided: Guided, log: Log) -> GuidedSource:
+        _check_examples(config)
+        real, downloader = config.weights == "real", Downloader(config, log)
+        unet = backbone = None
+        if guided.adm is None:
+            if config.model is None:
+                raise ConfigError(f"{config.name} has no UNet. Add a `model`, or a [guided.adm] table.")
+            unet = downloader.fetch(config.model, config.revision, partial(pipeline_files, weights=real))
+        elif config.model and real:
+            file = guided.adm.file
+            unet = downloader.fetch(
+                config.model, config.revision, lambda files: [file] if file in files else []
+            )
+            if not (unet.folder / file).is_file():
+                raise SetupError(f"{config.model} has no file {file}. Set `file` in [guided.adm].")
+
+        if real or not all(part in config.random for part in _BACKBONE_PARTS):
+            if guided.backbone is None:
+                raise ConfigError(
+                    f'{config.name} has no backbone. Add `backbone = "owner/name"` to [guided].'
+                )
+            backbone = downloader.fetch(
+                guided.backbone, None, partial(model_files, folders=[""], weights=real)
+            )
+            _backbone_class(backbone.folder)
+        return cls(config, guided, unet, backbone)
+
+    @property
+    def commit(self) -> str | None:
+        return self.unet.commit if self.unet else None
+
+    def load(self, device: str) -> GuidedSubject:
+        dtype = getattr(torch, self.config.dtype)
+        unet, schedule, size = self._unet(dtype, device)
+        backbone, tokenizer, image_processor = self._backbone(dtype, device)
+        step = GuidedStep(unet, ImageEncoder(backbone, image_processor))
+        sampler = GuidedSampler(
+            step,
+            TextEncoder(backbone, tokenizer),
+            schedule,
+            size,
+            self.guided.cutouts,
+            self.guided.smallest_cutout,
+        )
+        return GuidedSubject(sampler.to(device), self.config)
+
+    def _unet(self, dtype: torch.dtype, device: str) -> tuple[nn.Module, Schedule, int]:
+        if shape := self.guided.adm:
+            if self.unet is None:
+                return random_module(partial(AdmUNet, shape), dtype, device), Schedule.of_adm(), shape.size
+            return _read_adm(shape, self.unet.folder / shape.file).to(dtype), Schedule.of_adm(), shape.size
+
+        assert self.unet is not None
+        scheduler = diffusers.DDPMScheduler.from_pretrained(self.unet.home("scheduler"))
+        if (
+            scheduler.config.variance_type not in get_args(Variance)
+            or scheduler.config.prediction_type != "epsilon"
+        ):
+            raise SetupError(f"{self.config.model} is not a DDPM that predicts noise. Choose one that is.")
+        unet = self._module(diffusers.UNet2DModel, self.unet.home("unet"), dtype, device)
+        return unet, Schedule(scheduler.betas, scheduler.config.variance_type), unet.config.sample_size
+
+    def _backbone(self, dtype: torch.dtype, device: str) -> list[Any]:
+        if self.backbone is None:
+            return [make(self.config.random[part], dtype, device) for part in _BACKBONE_PARTS]
+        folder, helpers = self.backbone.folder, (transformers.AutoTokenizer, transformers.AutoImageProcessor)
+        model = self._module(_backbone_class(folder), folder, dtype, device)
+        return [model, *(load_component(cls, folder, dtype) for cls in helpers)]
+
+    def _module(self, cls: Any, folder: Path, dtype: torch.dtype, device: str) -> Any:
+        if self.config.weights == "real":
+            return load_component(cls, folder, dtype)
+        return random_like(cls, folder, dtype, device)
+
+
+@dataclass(frozen=True)
+class GuidedSubject:
+    model: GuidedSampler
+    config: Config
+
+    def examples(self, seed: int) -> Sequence[Callable[[], object]]:
+        """Single steps of the real schedule. A schedule of two steps has values that no real run sees."""
+
+        def one_step(example: Arguments, start: float) -> None:
+            options: dict[str, Any] = example | {"seed": seed, "start": start}
+            next(self.model.trajectory(**options))
+
+        return [partial(one_step, example, start) for example in self.config.examples for start in (0.5, 1)]
+
+    def sample(self) -> Sample:
+        return Sample([self.model(**self.config.examples[0])])
+
+
+def _read_adm(shape: Adm, file: Path) -> AdmUNet:
+    with torch.device("meta"):
+        unet = AdmUNet(shape)
+    try:
+        unet.load_state_dict(torch.load(file, map_location="cpu", weights_only=True), assign=True)
+    except (RuntimeError, TypeError, EOFError, pickle.UnpicklingError) as error:
+        raise SetupError(
+            f"{file.name} is not a plain state dict of this UNet ({summary(error)}). Check [guided.adm]."
+        ) from error
+    return unet
+
+
+def _backbone_class(folder: Path) -> Any:
+    kind = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
+    if kind not in ("clip", "siglip"):
+        raise SetupError(
+            f"The backbone is a model of type {kind}. Choose a CLIP, or a SigLIP of fixed resolution."
+        )
+    return transformers.CLIPModel if kind == "clip" else transformers.SiglipModel
+
+
+def _check_examples(config: Config) -> None:
+    accepted = list(inspect.signature(GuidedSampler.trajectory).parameters)[1:]
+    for example in config.examples:
+        for name in example.keys() - accepted:
+            raise ConfigError(
+                f"{config.name}: the guided sampler takes no `{name}`. {suggestion(name, accepted)}"
+            )
+        if "prompts" not in example:
+            raise ConfigError(f"{config.name}: an example has no prompts. Add `prompts = [...]`.")
