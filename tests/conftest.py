@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 
@@ -8,8 +9,10 @@ from hypothesis import settings
 
 import aotpress
 import toys
-from aotpress import manifest
+from aotpress import manifest, workflow
+from aotpress.config import read_config
 from aotpress.manifest import Manifest
+from aotpress.store import open_store
 from fake_hub import WRITER, FakeHub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -57,6 +60,22 @@ def toy_store(tmp_path_factory):
     store, model = tmp_path_factory.mktemp("toy-store"), toys.stack()
     aotpress.publish(model, toys.examples(model), name="toy", to=store)
     return store
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """From a shipped config's name to a store that has it, and its manifest. Each is built once, offline."""
+
+    @functools.cache
+    def build(name):
+        store = tmp_path_factory.mktemp(name)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            (result,) = workflow.run([read_config(name)], open_store(store), print)
+        assert (result.status, result.error) == ("published", None)
+        return store, result.manifest
+
+    return build
 
 
 @pytest.fixture

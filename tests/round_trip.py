@@ -1,6 +1,6 @@
 """What an inference Space does: python round_trip.py CONFIG SOURCE ARGUMENTS_AS_JSON
 
-Makes a picture, loads the package, makes it again, and prints how that went.
+Loads the package, makes a picture with it and without it, and prints how that went.
 """
 
 import json
@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 import aotpress
+from aotpress import subjects
 from aotpress.config import read_config
 from aotpress.environment import detect
 from aotpress.events import Log
-from aotpress.serving.modules import components
-from aotpress.subjects.pipeline import PipelineSource
+from aotpress.serving.modules import components, forwards_replaced, named_modules
 
 
 def main(reference, source, arguments):
     config = read_config(reference)
     config = config.model_copy(update={"examples": (config.examples[0] | json.loads(arguments),)})
-    subject = PipelineSource.prepare(config, Log(config.name, lambda _: None)).load(detect().device)
+    subject = subjects.prepare(config, Log(config.name, lambda _: None)).load(detect().device)
     if config.weights == "random":  # a fine-tune, as far as the package can tell
         for module in components(subject.model).values():
             for weight in module.parameters():
@@ -29,9 +29,10 @@ def main(reference, source, arguments):
     def pixels():
         return np.stack(subject.sample().frames).astype(float)
 
-    eager = pixels()
     report = aotpress.load(subject.model, source, strict=True)
     compiled = pixels()
+    with forwards_replaced(dict.fromkeys(named_modules(subject.model).values())):
+        eager = pixels()  # afterwards, because loading may have quantised the model
     print(json.dumps({**vars(report), "maxdiff": np.abs(eager - compiled).max(), "contrast": eager.std()}))
 
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import aotpress
 import toys
 from aotpress import SetupError
 from aotpress.config import read_config
@@ -48,22 +49,70 @@ def test_a_short_disk_evicts_our_earlier_download_and_never_the_users(hub, tmp_p
     assert users.exists()
 
 
-@pytest.mark.parametrize("name", ["tiny-flux"])
+def save(name, folder):
+    made = (
+        PipelineSource.prepare(read_config(name).model_copy(update={"dtype": "bfloat16"}), LOG)
+        .load(toys.DEVICE)
+        .model
+    )
+    made.save_pretrained(folder)
+    return made
+
+
+def upload(hub, repo, folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    hub.commit(repo, {str(path.relative_to(folder)): path.read_bytes() for path in files})
+
+
+def pipeline(tmp_path, text, **options):
+    (tmp_path / "mine.toml").write_text(f"{text}\n[[examples]]\nprompt = 'a'")
+    return aotpress.from_config(tmp_path / "mine.toml", **options)
+
+
+@pytest.mark.parametrize("name", ["tiny-flux", "tiny-qwen", "tiny-wan", "tiny-fibo2"])
 def test_random_weights_are_laid_out_like_a_checkpoint(hub, tmp_path, name):
-    def load(config):
-        return PipelineSource.prepare(config, LOG).load(toys.DEVICE).model
+    made = save(name, tmp_path / "saved")
+    upload(hub, "me/model", tmp_path / "saved")
 
-    made = load(read_config(name).model_copy(update={"dtype": "bfloat16"}))
-    made.save_pretrained(saved := tmp_path / "saved")
-    files = (path for path in saved.rglob("*") if path.is_file())
-    hub.commit("me/model", {str(path.relative_to(saved)): path.read_bytes() for path in files})
-    (tmp_path / "mine.toml").write_text("model = 'me/model'\n[[examples]]\nprompt = 'a'")
-    config = read_config(tmp_path / "mine.toml")
-
-    from_configs = load(config.randomised())
+    from_configs = pipeline(tmp_path, "model = 'me/model'", random_weights=True)
     assert not any(request.path.endswith(".safetensors") for request in hub.requests)
-    real = load(config)
+    real = pipeline(tmp_path, "model = 'https://huggingface.co/me/model/tree/main'")
     for pipe in (made, from_configs):
         assert Structure(pipe.transformer).facts == Structure(real.transformer).facts
     torch.testing.assert_close(real.transformer.state_dict(), made.transformer.state_dict())
     assert all(weight.any() for part in components(made).values() for weight in part.parameters())
+
+
+def test_components_come_from_other_repos_and_the_scheduler_can_be_another(hub, tmp_path):
+    made = save("tiny-flux", tmp_path / "base")
+    upload(hub, "me/base", tmp_path / "base")
+    made.transformer.proj_out.bias.data.fill_(7)
+    made.transformer.save_pretrained(tmp_path / "tuned" / "transformer")
+    upload(hub, "me/tuned", tmp_path / "tuned")
+
+    pipe = pipeline(
+        tmp_path,
+        """model = 'me/base'
+        [components]
+        transformer = { model = 'me/tuned' }
+        vae = { dtype = 'FP32' }
+        scheduler = { class = 'FlowMatchHeunDiscreteScheduler', settings = { shift = 5.0 } }""",
+    )
+    assert (pipe.transformer.proj_out.bias == 7).all()
+    assert (pipe.transformer.dtype, pipe.vae.dtype) == (torch.bfloat16, torch.float32)
+    assert (type(pipe.scheduler).__name__, pipe.scheduler.config.shift) == (
+        "FlowMatchHeunDiscreteScheduler",
+        5,
+    )
+    assert not any("me/base" in each.path and "transformer/diffusion" in each.path for each in hub.requests)
+
+
+def test_code_in_a_models_repo_never_runs(tmp_path):
+    (tmp_path / "model" / "unet").mkdir(parents=True)
+    (tmp_path / "model" / "unet" / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (tmp_path / "model" / "model_index.json").write_text(
+        '{"_class_name": "DDPMPipeline", "unet": ["theirs", "UNet"]}'
+    )
+    with pytest.raises(SetupError, match="runs no code from a model's repo"):
+        pipeline(tmp_path, "model = './model'")
+    assert not (tmp_path / "ran").exists()

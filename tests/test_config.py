@@ -2,6 +2,9 @@ import pytest
 
 from aotpress import ConfigError
 from aotpress.config import read_config, shipped
+from aotpress.events import Log
+from aotpress.store import open_store
+from aotpress.subjects.pipeline import PipelineSource
 
 MINIMAL = 'model = "owner/model"\n[[examples]]\nprompt = "a"\n'
 
@@ -21,6 +24,8 @@ def test_every_shipped_config_is_valid(name):
     assert config.name == name
     assert config.description
     assert (config.weights == "random") == name.startswith("tiny-")
+    if config.pipeline:
+        PipelineSource.prepare(config.randomised(), Log(name, print))  # holds the examples against the class
 
 
 @pytest.mark.parametrize(
@@ -59,3 +64,36 @@ def test_only_what_decides_the_package_changes_the_hash(read):
     cosmetic = "# note\ndescription = 'mine'\ndtype = 'bfloat16'\n" + MINIMAL + "[gpu]\nseconds = 9"
     assert config_hash(cosmetic) == config_hash(MINIMAL)
     assert config_hash("dtype = 'float32'\n" + MINIMAL) != config_hash(MINIMAL)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    path = tmp_path / "wan22-i2v.TOML"
+    path.write_text(shipped()["wan22-i2v"].read_text(), encoding, newline=newline)
+    assert read_config(str(path)).recipe() == read_config("wan22-i2v").recipe()
+
+
+@pytest.mark.parametrize("word", ["BF16", "bf16", "torch.bfloat16", " BFloat16"])
+def test_a_dtype_has_many_spellings(read, word):
+    assert read(f"dtype = '{word}'\n{MINIMAL}").dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("link", "revision"),
+    [
+        ("https://huggingface.co/owner/model.v1", None),
+        ("hf.co/owner/model.v1/", None),
+        ("https://huggingface.co/owner/model.v1?library=diffusers", None),
+        ("https://huggingface.co/owner/model.v1/blob/main/model_index.json", None),
+        ("https://huggingface.co/owner/model.v1/tree/refs%2Fpr%2F3", "refs/pr/3"),
+    ],
+)
+def test_a_pasted_link_names_a_model(read, link, revision):
+    config = read(MINIMAL.replace("owner/model", link))
+    assert (config.model, config.revision) == ("owner/model.v1", revision)
+
+
+def test_a_pasted_link_names_a_destination():
+    assert str(open_store("https://huggingface.co/datasets/me/packages/tree/main")) == "me/packages"
+    assert str(open_store("https://huggingface.co/me/packages")) == "models/me/packages"

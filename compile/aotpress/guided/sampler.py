@@ -47,6 +47,8 @@ class GuidedSampler(nn.Module):
     def forward(self, prompts: str | Sequence[str], **options: Any) -> Image.Image:
         """Takes the options of `trajectory`."""
         (last,) = deque(self.trajectory(prompts, **options), maxlen=1)
+        if not last.sample.isfinite().all():
+            raise ConfigError("The guidance diverged. Lower the scales, or take more steps.")
         pixels = ((last.sample[0] + 1) * 127.5).round().clamp(0, 255).byte()
         return Image.fromarray(pixels.permute(1, 2, 0).cpu().numpy())
 

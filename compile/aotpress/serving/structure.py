@@ -35,6 +35,8 @@ _PROVENANCE = frozenset(
         *("_is_param", "extra_repr"),  # left by torchao
     )
 )
+_SAVED_AS = ("dtype", "architectures")
+"""What saving adds to the config of a transformers model."""
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice)
 _QUANTIZED = "#"
 """Marks the path of what is inside a quantised tensor."""
@@ -190,13 +192,14 @@ class Structure:
             self._visit_object(path, value)
             if _QUANTIZED not in path:
                 return
-        if not isinstance(value, nn.Module | list | Mapping):
-            del self._seen[id(value)]  # whether two modules share one function makes no difference
+        if not isinstance(value, nn.Module | Mapping):
+            del self._seen[id(value)]  # whether two modules share one function or list makes no difference
 
     def _visit_object(self, path: str, value: Any) -> None:
         self._objects.append(value)
         self.facts[path] = type(value).__name__
-        self._visit_mapping(path, getattr(value, "__dict__", {}))
+        is_config = type(value).__module__.startswith("transformers.") and hasattr(value, "model_type")
+        self._visit_mapping(path, getattr(value, "__dict__", {}), _SAVED_AS if is_config else ())
 
     def _visit_module(self, path: str, module: nn.Module) -> None:
         self._objects.append(module)

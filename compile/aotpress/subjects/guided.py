@@ -126,7 +126,7 @@ class GuidedSubject:
             options: dict[str, Any] = example | {"seed": seed, "start": start}
             next(self.model.trajectory(**options))
 
-        return [partial(one_step, example, start) for example in self.config.examples for start in (0.5, 1)]
+        return [partial(one_step, example, start) for example in self.config.examples for start in (0.5, 0.8)]
 
     def sample(self) -> Sample:
         return Sample([self.model(**self.config.examples[0])])

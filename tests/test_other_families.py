@@ -1,0 +1,98 @@
+"""Families that no config names, and that the engine knows nothing about."""
+
+import diffusers
+import torch
+
+import aotpress
+from aotpress import workflow
+from aotpress.config import read_config
+from aotpress.store import open_store
+from aotpress.subjects.random_weights import random_module
+from toys import DEVICE
+
+STABLE_DIFFUSION = """
+pipeline = "StableDiffusionPipeline"
+dtype = "float32"
+examples = [
+    { prompt = "a", height = 16, width = 16, num_inference_steps = 2 },
+    { prompt = "a", height = 48, width = 48 },
+]
+
+[random]
+requires_safety_checker = false
+scheduler = { class = "DDIMScheduler", steps_offset = 1, clip_sample = false }
+tokenizer = { class = "ByteTokenizer", model_max_length = 8 }
+vae = { class = "AutoencoderKL", block_out_channels = [32] }
+text_encoder = { class = "CLIPTextModel", vocab_size = 258, hidden_size = 16, num_hidden_layers = 1 }
+
+[random.unet]
+class = "UNet2DConditionModel"
+block_out_channels = [32, 32]
+down_block_types = ["DownBlock2D", "CrossAttnDownBlock2D"]
+up_block_types = ["CrossAttnUpBlock2D", "UpBlock2D"]
+layers_per_block = 1
+cross_attention_dim = 16
+"""
+
+
+def randn(*shape):
+    return torch.randn(shape, device=DEVICE)
+
+
+def test_stable_diffusion_from_a_toml_file(tmp_path):
+    (file := tmp_path / "sd.toml").write_text(STABLE_DIFFUSION)
+    (result,) = workflow.run([read_config(file)], open_store(tmp_path / "store"), print)
+    assert (result.status, result.error) == ("published", None)
+
+    def picture():
+        generator = torch.Generator().manual_seed(0)
+        return pipe(
+            "b", height=24, width=32, num_inference_steps=2, generator=generator, output_type="pt"
+        ).images
+
+    pipe = aotpress.from_config(file)
+    expected = picture()
+    report = aotpress.load(pipe, tmp_path / "store", strict=True)
+    torch.testing.assert_close(picture(), expected, atol=1e-3, rtol=0)
+    assert report.compiled_calls == 8
+
+
+def test_sd3_whose_last_block_differs_with_an_axis_whose_followers_are_found(tmp_path):
+    sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "caption_projection_dim": 16}
+    model = random_module(
+        lambda: diffusers.SD3Transformer2DModel(num_layers=3, **sizes), torch.float32, DEVICE
+    )
+
+    def call(batch, side):
+        return randn(batch, 16, side, side), randn(batch, 5, 4096), randn(batch, 2048), randn(batch)
+
+    examples = [lambda: model(*call(2, 4)), lambda: model(*call(2, 12))]
+    axes = {"batch": {"dims": ["hidden_states[0]"], "range": [1, 4]}}
+    result = aotpress.publish(
+        model, examples, name="sd3", to=tmp_path, targets=["transformer_blocks.*"], axes=axes
+    )
+    assert [len(graph.modules) for graph in result.manifest.graphs] == [2, 1]
+
+    with torch.no_grad():
+        expected = model(*(between := call(3, 8))).sample
+        report = aotpress.load(model, tmp_path, strict=True)
+        torch.testing.assert_close(model(*between).sample, expected)
+    assert report.compiled_calls == 3
+
+
+def test_dit_which_declares_no_blocks_and_returns_a_dataclass(tmp_path):
+    sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "sample_size": 8}
+    model = random_module(
+        lambda: diffusers.DiTTransformer2DModel(num_layers=1, **sizes), torch.float32, DEVICE
+    )
+
+    def call():
+        return randn(1, 4, 8, 8), *torch.randint(1000, (2, 1), device=DEVICE)
+
+    aotpress.publish(model, [lambda: model(*call())], name="dit", to=tmp_path)
+    with torch.no_grad():
+        expected = model(*(fresh := call()))
+        report = aotpress.load(model, tmp_path, strict=True)
+        actual = model(*fresh)
+    assert (report.patched, report.compiled_calls, type(actual)) == ([""], 1, type(expected))
+    torch.testing.assert_close(actual.sample, expected.sample)
