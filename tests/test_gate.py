@@ -1,9 +1,18 @@
+import contextvars
+import functools
+
 import pytest
 import torch
 from torch import nn
 
 import aotpress
 import toys
+from aotpress.compiler.capture import capture
+from aotpress.compiler.targets import find_targets
+from aotpress.compiler.verify import Verifier
+from aotpress.config import Gate
+from aotpress.events import Log
+from aotpress.serving.guard import Guard
 
 
 class TwoFaced(nn.Module):
@@ -31,3 +40,88 @@ def test_the_manifest_shows_another_block_and_both_ends_of_the_range(toy_package
     assert graph.signature.axes == {"x_dim1": (4, 32)}
     assert {"blocks.2 x_dim1=4 resized", "blocks.2 x_dim1=32 resized", "blocks.0 x_dim1=4 altered"} <= probes
     assert all(check.error <= check.bound < 2e-4 for check in graph.checks)
+
+
+FLAW = contextvars.ContextVar("flaw", default=None)
+
+
+class Subtle(nn.Module):
+    """Compiled once without a flaw. With one, eager and the graph differ in a way that is easy to miss."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(toys.WIDTH))
+        self.weight = nn.Parameter(torch.randn(toys.WIDTH))
+
+    def forward(self, x, y):
+        flaw = FLAW.get() or (lambda *_: None)
+        branch, update = torch.cos(y), torch.sin(x * self.weight)
+        parts = {"branch": branch, "update": update, "side": update * 1e-6}
+        parts |= flaw(self, x, y, parts) or {}
+        return x + parts["update"] + self.gate * parts["branch"], parts["side"]
+
+
+@pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=str)
+def verify(request, tmp_path_factory):
+    torch.manual_seed(0)
+    model = nn.ModuleList([Subtle(), Subtle()]).to(toys.DEVICE, request.param)
+    x = 3 * toys.inputs(dtype=request.param)[0]
+    axes = {"tokens": {"dims": ["x[1]", "y[1]"], "range": [2, 64]}}
+    store, examples = tmp_path_factory.mktemp("subtle"), [lambda: [block(x, x) for block in model]]
+    built = aotpress.publish(model, examples, name="subtle", to=store, targets=["*"], axes=axes).manifest
+
+    def verify(flaw=None, **bounds):
+        seen = capture(find_targets(model, ["*"]), examples)
+        verifier = Verifier(built, store / built.folder, [seen], Gate(**bounds), {}, Log("subtle", print))
+        context = contextvars.copy_context()
+        context.run(FLAW.set, flaw)
+        return context.run(verifier.verify, built.graphs[0])
+
+    verify.model, verify.weight, verify.x = model, model[0].weight.clone(), x
+    return verify
+
+
+FLAWS = {
+    "at the top of the range": lambda v, m, x, y, p: (
+        {"update": p["update"] * 2} if x.shape[1] == 64 else None
+    ),
+    "at the bottom of the range": lambda v, m, x, y, p: (
+        {"update": p["update"] * 2} if x.shape[1] == 2 else None
+    ),
+    "behind a gate of zeros": lambda v, m, x, y, p: {"branch": -p["branch"]},
+    "in a tiny second output": lambda v, m, x, y, p: {"side": p["side"] * 1.1},
+    "on another block": lambda v, m, x, y, p: {"update": -p["update"]} if m is v.model[1] else None,
+    "with two inputs wired to one": lambda v, m, x, y, p: {"update": torch.sin(y * m.weight)},
+    "with a weight baked in": lambda v, m, x, y, p: (
+        {"update": torch.sin(x * v.weight)} if m is v.model[0] else None
+    ),
+    "in one element": lambda v, m, x, y, p: {"update": p["update"] + 3 * (x == x.max())},
+    "by a NaN": lambda v, m, x, y, p: {"side": p["side"] / 0 * 0},
+    "in its dtype": lambda v, m, x, y, p: {"side": p["side"].double()},
+}
+
+
+@pytest.mark.parametrize("name", FLAWS)
+def test_a_graph_that_is_subtly_wrong_is_refused(verify, name):
+    with pytest.raises(aotpress.GateError):
+        verify(functools.partial(FLAWS[name], verify))
+
+
+def test_a_right_graph_passes_and_half_precision_is_judged_against_float32(verify):
+    references = {check.reference for check in verify().checks}
+    assert references == {"eager" if verify.x.dtype is torch.float32 else "float32"}
+
+
+def test_a_config_can_tighten_the_bound_and_never_loosen_it(verify):
+    usual = verify().checks
+    assert verify(error=10.0).checks == usual
+    assert {check.maxdiff_bound for check in verify(maxdiff={"0": 1.0}).checks} == {1.0, None}
+    for bounds in ({"error": 1e-12}, {"maxdiff": 1e-12}):
+        with pytest.raises(aotpress.GateError):
+            verify(lambda m, x, y, p: {"update": p["update"] * (1 + 1e-6)}, **bounds)
+
+
+def test_a_graph_that_did_not_run_is_not_verified(verify, monkeypatch):
+    monkeypatch.setattr(Guard, "__call__", lambda self, *args, **kwargs: self.__wrapped__(*args, **kwargs))
+    with pytest.raises(aotpress.GateError, match="did not run"):
+        verify()

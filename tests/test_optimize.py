@@ -31,7 +31,7 @@ def test_it_compiles_in_place_publishes_and_the_next_start_loads(tmp_path, caplo
     assert report(model.blocks[0]).compiled_calls == 3
     assert "`img_ids` in dynamic_shape_specs is skipped" in caplog.text
 
-    monkeypatch.setattr("aotpress.zerogpu.call_once", None)
+    monkeypatch.setattr("aotpress.workers.call_once", None)
     again = aotpress.optimize_pipeline_(toys.stack(seed=1), *toys.inputs(), **options)
     again(*call)
     assert report(again.blocks[0]).compiled_calls == 3

@@ -8,13 +8,13 @@ from processes import python
 
 SPACE = """
 import json, sys
-from aotpress import workflow, zerogpu
+from aotpress import workers, workflow
 from aotpress.config import read_config
 from aotpress.store import open_store
 
 events = []
 configs = map(read_config, sys.argv[2:])
-results = list(workflow.run(configs, open_store(sys.argv[1]), events.append, runner=zerogpu.create_runner()))
+results = list(workflow.run(configs, open_store(sys.argv[1]), events.append, runner=workers.Runner()))
 print(json.dumps({"results": [(each.status, each.error) for each in results], "log": list(map(str, events))}))
 """
 

@@ -7,6 +7,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDTH = 16
 
 
+def pooled(context):
+    return context.mean(1, keepdim=True)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -19,7 +23,7 @@ class Block(nn.Module):
 
     def forward(self, x, context, scale=1.0, mask=None):
         update = self.down(self.activation(self.up(self.norm(x) + self.offset))) * self.gain
-        update = update + context.mean(1, keepdim=True) * update
+        update = update + pooled(context) * update
         return x + scale * (update if mask is None else update * mask)
 
 
@@ -36,13 +40,18 @@ class Stack(nn.Module):
         return x
 
 
-def stack(seed=0):
+def stack(seed=0, dtype=torch.float32):
     torch.manual_seed(seed)
-    return Stack().to(DEVICE).eval().requires_grad_(False)
+    model = Stack().to(DEVICE, dtype).eval().requires_grad_(False)
+    for block in model.blocks:
+        block.gain = block.gain.to(dtype)
+    return model
 
 
-def inputs(tokens=8, batch=1, context=4):
-    return torch.randn(batch, tokens, WIDTH, device=DEVICE), torch.randn(batch, context, WIDTH, device=DEVICE)
+def inputs(tokens=8, batch=1, context=4, dtype=torch.float32):
+    return tuple(
+        torch.randn(batch, length, WIDTH, device=DEVICE, dtype=dtype) for length in (tokens, context)
+    )
 
 
 def examples(model):

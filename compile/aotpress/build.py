@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
+import time
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-
-import torch
 
 from .compiler.axes import declared_places
 from .compiler.capture import Capture, capture
@@ -35,20 +33,31 @@ class Order:
     source: Source
     recipe: Recipe
     folder: Path
+    seconds: int
+    """How much GPU time to ask for."""
+    published: frozenset[str] = frozenset()
+    """Variants that need no build. A ZeroGPU worker may turn out to be one of them."""
 
 
-def fulfil(order: Order, log: Log) -> Manifest:
+def fulfil(order: Order, log: Log) -> Manifest | None:
     """Load a config's model and build it."""
-    gc.collect()  # an earlier config's model may still hold the GPU's memory
-    torch.cuda.empty_cache()
     source, environment = order.source, detect()
+    if environment.variant in order.published:
+        return None
+    start = time.perf_counter()
     log.info(f"building {environment.variant} on {environment.hardware}")
     with log.stage(f"load {order.recipe.weights} weights"):
         subject = source.load(environment.device)
     built = build(subject, source.config, order.recipe, environment, order.folder, log, restore=False)
     (order.folder / "config.toml").write_text(source.config.text, encoding="utf-8")
     samples = _samples(subject, built, order.folder, log)
-    return built.model_copy(update={"samples": samples, "model_commit": source.commit})
+    return built.model_copy(
+        update={
+            "samples": samples,
+            "model_commit": source.commit,
+            "gpu_seconds": round(time.perf_counter() - start, 1),
+        }
+    )
 
 
 def build(

@@ -18,6 +18,7 @@ from .environment import expected
 from .errors import ConfigError, Error
 from .events import Event, Log, redact
 from .store import open_store
+from .workers import Runner
 
 app = typer.Typer(
     help="Compile models ahead of time, verify them against eager, and publish the packages.",
@@ -72,7 +73,11 @@ def build(
         raise ConfigError("Name the configs to build, or pass --all. `aotpress list` shows them.")
     configs = _configs(names or list(shipped()), random_weights)
     with redirect_stdout(sys.stderr):  # libraries print
-        results = list(workflow.run(configs, open_store(to), _show, force=force, max_autotune=max_autotune))
+        results = list(
+            workflow.run(
+                configs, open_store(to), _show, force=force, max_autotune=max_autotune, runner=Runner()
+            )
+        )
     rows = [
         {
             "name": result.name,

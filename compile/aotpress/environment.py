@@ -37,6 +37,10 @@ class Environment(BaseModel):
 _seen_by_worker: list[Environment] = []
 
 
+def on_zerogpu() -> bool:
+    return os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
+
+
 def detect(device: str | None = None) -> Environment:
     """The environment of `device` in this process; by default the GPU's, if there is one."""
     import torch

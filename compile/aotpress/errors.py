@@ -21,6 +21,15 @@ class SetupError(BuildError):
     """This machine lacks something that the build needs."""
 
 
+class NoGpuError(BuildError):
+    """ZeroGPU grants no GPU for now, to this config or to the next."""
+
+
+class Cancelled(BuildError):
+    def __init__(self) -> None:
+        super().__init__("Cancelled. What was published before stays.")
+
+
 class GateError(BuildError):
     """A compiled graph does not compute what eager computes."""
 
@@ -37,5 +46,7 @@ def summary(error: BaseException) -> str:
     """Our own message in full; for anything else, its class and first line."""
     if isinstance(error, Error):
         return str(error)
+    if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
+        return "Out of memory. Ask for a larger GPU, or narrow the ranges in `axes`: their ends are verified."
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

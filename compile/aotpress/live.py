@@ -51,7 +51,7 @@ def publish(
     with as_build_errors(name):
         recipe, environment = describe(survey(subject, config, seed=1), config, max_autotune)
         builder = partial(build, subject, config, recipe, environment, log=log)
-        return deliver(recipe, environment, lambda: builder, store, force, log)
+        return deliver(recipe, environment, lambda _: builder, store, force, log)
 
 
 def from_config(config: str | Path, *, device: str | None = None, random_weights: bool = False) -> Any:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from .environment import Environment
 from .errors import StoreError
-from .signature import Output, Signature
+from .signature import Output, Signature, axis_name
 
 FORMAT = 1
 FILE = "manifest.json"
@@ -122,6 +122,8 @@ class Manifest(Recipe):
     failures: tuple[str, ...] = ()
     """Kinds of block that did not compile, and so run eager."""
     samples: Samples | None = None
+    gpu_seconds: float | None = None
+    """From loading the weights to the last sample."""
 
     @property
     def folder(self) -> str:
@@ -160,8 +162,7 @@ class Manifest(Recipe):
     def read(cls, path: Path) -> Manifest:
         label = "/".join(path.parts[-3:])
         try:
-            if path.stat().st_size > MAX_BYTES:
-                raise ValueError("it is larger than 1 MB")
+            require_small(label, path.stat().st_size)
             data = json.loads(path.read_bytes())
             if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
                 raise NewerFormatError(
@@ -177,12 +178,22 @@ class Manifest(Recipe):
         raise DamagedError(f"{label} is damaged ({problem}). Build the package again.")
 
 
+def require_small(label: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise DamagedError(f"{label} is larger than 1 MB, so it is not a manifest. Build the package again.")
+
+
 class DamagedError(StoreError):
     """A package's file is not what was published. A rebuild may replace it."""
 
 
 class NewerFormatError(StoreError):
     """A later aotpress wrote this package. A rebuild must not replace it."""
+
+
+def graph_stem(module_class: str) -> str:
+    """A graph's name is this, then `-2` for the second of its class, and so on."""
+    return axis_name(module_class)[:80] or "Module"
 
 
 def digest(value: Any) -> str:

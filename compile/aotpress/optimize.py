@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import doctor, zerogpu
+from . import doctor, workers
 from .build import build, survey
 from .compiler.capture import Capture
 from .compiler.graphs import admits
@@ -87,7 +87,7 @@ class _Job:
             patcher = self._published(None)
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(scratch)
-                if built := zerogpu.call_once(partial(self._build, patcher, folder), duration, log):
+                if built := workers.call_once(partial(self._build, patcher, folder), duration, log):
                     patcher = Patcher(self.subject.model)
                     patcher.offer(built, folder.joinpath)
                     self._publish(built, folder, log)

@@ -10,7 +10,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 
 NOTHING = ("None", "dict()")
 """The two ways to pass no options, as `Signature.constants` writes them."""
@@ -32,13 +32,6 @@ class TensorSpec(BaseModel):
     shape: tuple[int | str, ...]
     """A fixed size, an axis, or an expression of axes such as `image_tokens + 512`."""
 
-    @field_validator("shape")
-    @classmethod
-    def _is_arithmetic(cls, shape: tuple[int | str, ...]) -> tuple[int | str, ...]:
-        for size in shape:
-            _parse(str(size))
-        return shape
-
 
 class Signature(BaseModel):
     """Arguments go by their path in the call: `temb`, `image_rotary_emb.0`, `options.scale`."""
@@ -55,12 +48,13 @@ class Signature(BaseModel):
     optional: tuple[str, ...] = ()
     """Arguments for which None and an empty dict were seen to give the same result."""
 
-    @field_validator("conditions")
-    @classmethod
-    def _are_arithmetic(cls, conditions: tuple[str, ...]) -> tuple[str, ...]:
-        for condition in conditions:
-            _parse(condition)
-        return conditions
+    @model_validator(mode="after")
+    def _speaks_of_its_axes_only(self) -> Signature:
+        sizes = (str(size) for spec in self.tensors.values() for size in spec.shape)
+        for expression in (*sizes, *self.conditions):
+            if unknown := set(_parse(expression).co_names) - self._homes().keys() - _FUNCTIONS.keys():
+                raise ValueError(f"{expression!r} uses {min(unknown)}, which is the size of no tensor")
+        return self
 
     def mismatch(self, constants: Mapping[str, str], tensors: Mapping[str, TensorFacts]) -> str | None:
         """Why the graph must not serve this call, or None if it may."""
@@ -79,7 +73,10 @@ class Signature(BaseModel):
                 return f"argument `{path}` is {found}, built for {wanted}"
             if len(tensor.shape) != len(spec.shape):
                 return self._wrong_shape(path, tensor)
-        return self._size_mismatch(tensors)
+        try:
+            return self._size_mismatch(tensors)
+        except (ArithmeticError, TypeError) as error:
+            return f"the sizes {self.sizes(tensors)} do not fit the graph ({error})"
 
     def sizes(self, tensors: Mapping[str, TensorFacts]) -> dict[str, int]:
         """The size of each axis in a call."""
@@ -166,5 +163,8 @@ def _parse(expression: str) -> CodeType:
         raise ValueError(f"{expression!r} is not a size expression") from None
     for node in ast.walk(tree):
         if not isinstance(node, _ARITHMETIC) or not isinstance(getattr(node, "value", 0), int | float):
+            raise ValueError(f"{expression!r} is not a size expression")
+        is_power = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow)
+        if is_power and not re.fullmatch(r"\w+ \*\* \d", ast.unparse(node)):  # or it could take for ever
             raise ValueError(f"{expression!r} is not a size expression")
     return compile(tree, "<size>", "eval")

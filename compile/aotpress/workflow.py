@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,23 +13,24 @@ from typing import TYPE_CHECKING, Literal
 from filelock import FileLock
 
 from . import doctor, manifest
-from .environment import Environment, cache_folder, expected
-from .errors import BuildError, StoreError
+from .environment import Environment, cache_folder, expected, on_zerogpu
+from .errors import BuildError, Cancelled, NoGpuError, StoreError
+from .estimate import gpu_seconds
 from .events import Listener, Log
-from .manifest import DamagedError, Manifest, Recipe, digest
+from .manifest import DamagedError, Manifest, NewerFormatError, Recipe, digest
 from .store import Snapshot, Store
 
 if TYPE_CHECKING:
     from .build import Order
     from .config import Config
 
-Runner = Callable[["Order", Log], Manifest]
-"""Fulfils an order: in this process, or in a GPU worker."""
+Runner = Callable[["Order", Log], Manifest | None]
+"""Fulfils an order: in this process, or in a worker."""
 
-Builder = Callable[[Path], Manifest]
-"""Fills a folder with a package."""
+Builder = Callable[[Path], Manifest | None]
+"""Fills a folder with a package. None if the GPU that it got turned out to need none."""
 
-Preparation = Callable[[], Builder]
+Preparation = Callable[[Snapshot | None], Builder]
 """Does all that needs no GPU: downloads, and checks of the input."""
 
 
@@ -51,6 +53,8 @@ class Result:
     manifest: Manifest | None = None
     location: str | None = None
     """The package's folder, or the URL of the commit."""
+    stops: bool = False
+    """Whether the failure would hit the next config too."""
 
 
 def state(recipe: Recipe, snapshot: Snapshot | None, environment: Environment) -> State:
@@ -65,6 +69,16 @@ def state(recipe: Recipe, snapshot: Snapshot | None, environment: Environment) -
     return State(recipe.name, "stale" if reason else "published", reason, found)
 
 
+def history(name: str, snapshot: Snapshot | None) -> list[Manifest]:
+    """A config's readable packages, of every variant."""
+    found: list[Manifest] = []
+    for package in snapshot.packages if snapshot else ():
+        if snapshot and package[0] == name:
+            with suppress(DamagedError, NewerFormatError):
+                found += filter(None, [snapshot.manifest(*package)])
+    return found
+
+
 def run(
     configs: Iterable[Config],
     store: Store,
@@ -74,13 +88,16 @@ def run(
     max_autotune: bool = False,
     runner: Runner | None = None,
 ) -> Iterator[Result]:
+    """Without a `runner`, builds run in this process."""
     for config in configs:
         log, recipe = Log(config.name, listener), config.recipe(max_autotune)
         try:
-            prepare = partial(_prepare, config, recipe, runner, log)
+            prepare = partial(_prepare, config, recipe, runner, force, log)
             result = deliver(recipe, expected(), prepare, store, force, log)
         except Exception as error:  # noqa: BLE001  One config's failure must not stop the others.
-            result = Result(config.name, "failed", log.failure(error))
+            result = Result(
+                config.name, "failed", log.failure(error), stops=isinstance(error, NoGpuError | Cancelled)
+            )
         yield result
 
 
@@ -88,25 +105,31 @@ def deliver(
     recipe: Recipe, environment: Environment, prepare: Preparation, store: Store, force: bool, log: Log
 ) -> Result:
     """Build and publish one package, unless the store has it."""
-    current = state(recipe, store.snapshot(), environment)
-    if current.status == "published" and not force:
-        log.info(f"skipped: {environment.variant} is already published in {store}")
-        return Result(recipe.name, "skipped", manifest=current.manifest)
-    if current.reason:
-        log.info(f"stale: {current.reason}")
-    _protect(current.manifest, recipe)
-    store.check_writable()
-
     # A finished build waits here until it is published, so a failed upload costs no second compile.
-    folder = cache_folder() / "builds" / digest([recipe.model_dump(), environment.variant])[:24]
+    machine = environment.torch if on_zerogpu() else environment.variant  # which GPU comes is not known yet
+    folder = cache_folder() / "builds" / digest([recipe.model_dump(), machine])[:24]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        built = _kept(folder, log)
-        if built is None:
+        snapshot, built = store.snapshot(), _kept(folder)
+        if built and state(recipe, snapshot, built.environment).manifest == built:  # it did arrive after all
+            shutil.rmtree(folder)
+            built = None
+        current = state(recipe, snapshot, environment)
+        if current.status == "published" and not force and built is None:
+            return _skipped(current, environment, store, log)
+        if current.reason:
+            log.info(f"stale: {current.reason}")
+        _protect(current.manifest, recipe)
+        store.check_writable()
+
+        if built:
+            log.info("an earlier run built this package and could not publish it")
+        else:
             doctor.require_machine(environment)
-            builder = prepare()
+            builder = prepare(snapshot)
             store.create()  # the last thing that could be refused
-            built = _build(builder, folder, log)
+            if (built := _build(builder, folder, log)) is None:
+                return _skipped(state(recipe, snapshot, expected()), expected(), store, log)
         location = _publish(built, folder, store, log)
         shutil.rmtree(folder)
     return Result(recipe.name, "published", "\n".join(built.failures) or None, built, location)
@@ -117,7 +140,14 @@ def seal(built: Manifest, folder: Path, log: Log) -> None:
     built.write(folder)  # last, since it marks the build as finished
 
 
-def _prepare(config: Config, recipe: Recipe, runner: Runner | None, log: Log) -> Builder:
+def _skipped(current: State, environment: Environment, store: Store, log: Log) -> Result:
+    log.info(f"skipped: {environment.variant} is already published in {store}")
+    return Result(current.name, "skipped", manifest=current.manifest)
+
+
+def _prepare(
+    config: Config, recipe: Recipe, runner: Runner | None, force: bool, log: Log, snapshot: Snapshot | None
+) -> Builder:
     # These take seconds to import, which a skip does not need.
     from . import subjects
     from .build import Order, fulfil
@@ -126,28 +156,30 @@ def _prepare(config: Config, recipe: Recipe, runner: Runner | None, log: Log) ->
 
     require_support(config.quantize, expected())
     inductor_options(expected(), recipe.max_autotune, config.inductor)
-    source = subjects.prepare(config, log)
-    return lambda folder: (runner or fulfil)(Order(source, recipe, folder), log)
+    source, earlier = subjects.prepare(config, log), history(config.name, snapshot)
+    published = frozenset(
+        each.environment.variant for each in earlier if not (force or each.staleness(recipe))
+    )
+    seconds = gpu_seconds(config, recipe, earlier)
+    return lambda folder: (runner or fulfil)(Order(source, recipe, folder, seconds, published), log)
 
 
-def _kept(folder: Path, log: Log) -> Manifest | None:
+def _kept(folder: Path) -> Manifest | None:
     try:
-        built = Manifest.read(folder / manifest.FILE)
+        return Manifest.read(folder / manifest.FILE)
     except StoreError:
         return None
-    log.info("an earlier run built this package and could not publish it")
-    return built
 
 
-def _build(builder: Builder, folder: Path, log: Log) -> Manifest:
+def _build(builder: Builder, folder: Path, log: Log) -> Manifest | None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     try:
-        built = builder(folder)
-        seal(built, folder, log)
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
+        if built := builder(folder):
+            seal(built, folder, log)
+    finally:
+        if _kept(folder) is None:
+            shutil.rmtree(folder, ignore_errors=True)
     return built
 
 

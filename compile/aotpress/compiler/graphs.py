@@ -14,10 +14,10 @@ from ..config import Axis
 from ..environment import Environment
 from ..errors import BuildError
 from ..events import Log
-from ..manifest import Graph
+from ..manifest import Graph, graph_stem
 from ..serving.calls import Call
 from ..serving.structure import Structure
-from ..signature import Signature, axis_name
+from ..signature import Signature
 from .axes import dynamic_dims, traceable, with_followers
 from .capture import Kind, Record
 from .export import FixedAxisError, Program
@@ -110,7 +110,7 @@ class Compiler:
         return program
 
     def _unused_name(self, module_class: str) -> str:
-        stem = axis_name(module_class)[:80] or "Module"
+        stem = graph_stem(module_class)
         twins = sum(graph.name.partition("-")[0] == stem for graph in self.graphs)
         return f"{stem}-{twins + 1}" if twins else stem
 

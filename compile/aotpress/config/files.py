@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError, SetupError
-from ..manifest import MAX_BYTES, NAME_PATTERN
+from ..manifest import FORMAT, MAX_BYTES, NAME_PATTERN
 from .schema import Config, suggestion, validated
 
 if sys.version_info < (3, 11):
@@ -82,6 +82,10 @@ def _parsed(text: str, label: str) -> dict[str, Any]:
 def _resolved(text: str, path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     """The file's table, laid over that of the config it extends."""
     table = _parsed(text, path.name)
+    if (written := table.pop("format", FORMAT)) != FORMAT:
+        raise ConfigError(
+            f"{path.name} has format {written!r}, and this aotpress reads {FORMAT}. Upgrade aotpress."
+        )
     if "extends" not in table:
         return table
     parent = _locate(str(table.pop("extends")), path.parent).resolve()

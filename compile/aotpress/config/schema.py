@@ -182,6 +182,8 @@ class Guided(_Table):
     """Without it, `model` holds a diffusers UNet and its scheduler."""
     cutouts: PositiveInt = 16
     smallest_cutout: PositiveInt | None = None
+    capture_at: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field((0.5, 0.8), min_length=1)
+    """The steps that are traced and verified, from 0 (the last) to 1 (the noisiest)."""
 
 
 class Gpu(_Table):
@@ -218,6 +220,13 @@ class Config(_Checkpoint):
     _text: str = PrivateAttr("")
     _folder: Path = PrivateAttr(default_factory=Path)
     _randomised: bool = PrivateAttr(False)
+
+    @field_validator("name")
+    @classmethod
+    def _is_not_the_card(cls, name: str) -> str:
+        if name.lower() == "readme.md":
+            raise ValueError("a store keeps its card under this name. Choose another.")
+        return name
 
     @field_validator("quantize", mode="before")
     @classmethod

@@ -10,26 +10,83 @@ import hashlib
 import inspect
 from collections.abc import Iterable
 from functools import cache
+from operator import is_
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ..environment import library_versions
 from ..manifest import digest
 
+_DEPTH = 3
+"""How far to follow calls from a module's own methods into the helpers of its library."""
 
-def code_digest(classes: Iterable[type], functions: Iterable[FunctionType]) -> str:
-    parts = [_function(function) for function in functions]
-    for cls in classes:
-        parts.append(
-            _version(cls.__module__.partition(".")[0])
-        )  # covers helpers in the library's other files
+
+class Code:
+    """The methods of some classes, and the global functions and constants that they use."""
+
+    def __init__(self, classes: Iterable[type], functions: Iterable[FunctionType]) -> None:
+        self._classes = list(classes)
+        self._functions = list(functions)
+        self._globals: dict[tuple[int, str], dict[str, Any]] = {}
+        methods = [each for cls in self._classes for name, each in vars(cls).items() if name != "__init__"]
+        for function in (*self._functions, *methods):
+            self._follow(function, _DEPTH)
+        self._namespaces = list(self._globals.values())
+        self._names = [name for _, name in self._globals]
+        self._values = list(map(dict.get, self._namespaces, self._names))
+
+    def holds(self) -> bool:
+        """Whether nobody has patched one of those globals since."""
+        return all(map(is_, map(dict.get, self._namespaces, self._names), self._values))
+
+    def digest(self) -> str:
+        parts = list(map(_function, self._functions))
+        for cls in self._classes:
+            parts.append(_version(cls.__module__.partition(".")[0]))  # covers the library's other files
+            parts += [
+                f"{cls.__name__}.{name}={text}"
+                for name, value in vars(cls).items()
+                if (text := _member(name, value))
+            ]
         parts += [
-            f"{cls.__name__}.{name}={text}"
-            for name, value in vars(cls).items()
+            f"{name}={text}"
+            for name, value in zip(self._names, self._values, strict=True)
             if (text := _member(name, value))
         ]
-    return digest(sorted(set(parts)))
+        return digest(sorted(set(parts)))
+
+    def _follow(self, function: Any, depth: int) -> None:
+        function = (
+            getattr(function, "__func__", function)
+            if isinstance(function, staticmethod | classmethod)
+            else function
+        )
+        if not isinstance(function, FunctionType) or not isinstance(
+            function := inspect.unwrap(function), FunctionType
+        ):
+            return
+        names, home = _names(function.__code__), function.__globals__
+        # For `F.gelu`, bytecode only tells that both names occur.
+        modules = [vars(home[name]) for name in names if isinstance(home.get(name), ModuleType)]
+        for namespace in (home, *modules):
+            for name in names & namespace.keys():
+                value = namespace[name]
+                if (id(namespace), name) in self._globals or isinstance(value, ModuleType | type):
+                    continue
+                self._globals[id(namespace), name] = namespace
+                if depth and _library(value) == _library(function) != "torch":
+                    self._follow(value, depth - 1)
+
+
+def _library(value: Any) -> str:
+    return str(getattr(value, "__module__", "")).partition(".")[0]
+
+
+@cache
+def _names(code: CodeType) -> frozenset[str]:
+    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(code.co_names).union(*inner)
 
 
 def _member(name: str, value: Any) -> str | None:
@@ -41,7 +98,17 @@ def _member(name: str, value: Any) -> str | None:
         return None
     if isinstance(value, FunctionType):
         return _function(value) + _function(inspect.unwrap(value))
-    return repr(value) if value is None or isinstance(value, int | float | str | tuple) else None
+    if isinstance(value, BuiltinFunctionType):
+        return value.__name__
+    return repr(value) if _is_literal(value) else None
+
+
+def _is_literal(value: Any) -> bool:
+    return (
+        all(map(_is_literal, value))
+        if isinstance(value, tuple)
+        else value is None or isinstance(value, int | float | str)
+    )
 
 
 def _function(function: Any) -> str:

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import GateError, GuardError
+from ..errors import GateError, GuardError, summary
 from ..manifest import Graph
 from ..signature import first_difference
 from . import accuracy, runtime
 from .calls import Call, autocast, output_builder
-from .structure import StandIn, Structure, stock_forward
+from .structure import PATCHED, StandIn, Structure, stock_forward
 
 logger = logging.getLogger("aotpress")
 
@@ -92,6 +92,22 @@ class Guard(StandIn):
             self.report.turn_down(reason)
         return self.__wrapped__(*args, **kwargs)
 
+    def install(self) -> None:
+        if isinstance(previous := vars(self.module).get("forward"), Guard):
+            previous.remove()
+        vars(self.module).update(forward=self, __getstate__=self._state_for_a_copy)
+        self.report.patched.append(self.path)
+
+    def remove(self) -> None:
+        for name in PATCHED:
+            vars(self.module).pop(name, None)
+        self.report.patched.remove(self.path)
+
+    def _state_for_a_copy(self) -> dict[str, Any]:
+        """A shallow copy would share this guard, and so run the original's weights in place of its own."""
+        state: dict[str, Any] = type(self.module).__getstate__(self.module)
+        return {name: value for name, value in state.items() if value is not self and name != "__getstate__"}
+
     def _current_plan(self) -> _Plan:
         plan = self._plan
         if plan is None or not plan.structure.holds():
@@ -125,6 +141,7 @@ class _Plan:
             raise GuardError("gradients are being recorded. Call it under `torch.no_grad()`")
 
         kind = (
+            torch.get_default_dtype(),
             *call.constants.items(),
             *((path, x.dtype, x.device, x.shape) for path, x in call.tensors.items()),
         )
@@ -156,13 +173,16 @@ class _Plan:
 
         def run(call: Call) -> Any:
             # Native code takes strides on trust. For a contiguous tensor this copies nothing.
-            inputs = list(map(Tensor.contiguous, (*weights, *call.inputs())))
+            inputs = [*map(Tensor.contiguous, weights), *map(_packed, call.inputs())]
             if not call.autocast:
                 return build_output(iter(runner(inputs)))
             with autocast(dict.fromkeys(call.autocast)):  # the graph already holds the casts
                 return build_output(iter(runner(inputs)))
 
-        code = self.structure.code
+        # The default dtype changes what `torch.zeros` makes, so it counts as part of the code.
+        code = self.structure.code + (
+            "" if torch.get_default_dtype() is torch.float32 else str(torch.get_default_dtype())
+        )
         if code != candidate.graph.code:
             if code not in candidate.trials:
                 candidate.trials[code] = self._trial(run, call)
@@ -176,8 +196,8 @@ class _Plan:
 
         try:
             checks = accuracy.compare("first call", self._module, call, compiled)
-        except (GateError, torch.OutOfMemoryError) as error:
-            return str(error)
+        except (GateError, RuntimeError) as error:
+            return summary(error)
         return next((str(check) for check in checks if not check.passed), None)
 
     def _device(self, call: Call, graph: Graph) -> torch.device:
@@ -195,3 +215,9 @@ class _Plan:
         if device.type not in ("cpu", "cuda"):
             raise GuardError(f"the weights are on {device}")
         return device
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    """Kernels also count on 16-byte alignment, which a slice may lack."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor

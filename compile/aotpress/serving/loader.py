@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..environment import detect, expected
+from ..environment import detect, expected, on_zerogpu
 from ..errors import StoreError
 from ..manifest import Manifest
-from ..store import Location, Snapshot, open_store
+from ..store import Location, Package, Snapshot, Store, UnreachableError, open_store
 from .guard import Guard, Report
 from .modules import named_modules
 from .patcher import Fetch, Patcher
@@ -36,10 +36,8 @@ def load(
 def unload(model: Any) -> None:
     """Give every patched module of `model` its own `forward` back. Quantised weights stay quantised."""
     for module in named_modules(model).values():
-        guard = vars(module).get("forward")
-        if isinstance(guard, Guard):
-            del module.forward
-            guard.report.patched.remove(guard.path)
+        if isinstance(guard := vars(module).get("forward"), Guard):
+            guard.remove()
 
 
 def search(
@@ -54,12 +52,13 @@ def search(
     patcher = Patcher(model)
     try:
         store = open_store(source, token)
-        snapshot = store.snapshot(revision)
-        if snapshot is None:
-            raise StoreError(f"{store} does not exist, or is private. Check the name and the token.")
+        snapshot = _snapshot(store, revision, patcher.reasons)
+        packages = [
+            each for each in _runnable(snapshot, name, str(store)) if patcher.may_fit(snapshot.packages[each])
+        ]
         # Quantising changes the pictures, so it comes last: for a model that no other package serves.
         for manifest in sorted(
-            filter(wanted, _runnable(snapshot, name, str(store), patcher.reasons)),
+            filter(wanted, _manifests(snapshot, packages, patcher.reasons)),
             key=lambda each: (
                 bool(each.quantization),
                 -len(patcher.served_by(each)),
@@ -68,6 +67,8 @@ def search(
             ),
         ):
             patcher.offer(manifest, _fetcher(snapshot, manifest))
+        if patcher.candidates:
+            snapshot.keep()
         if not patcher.has_found_any and not patcher.reasons:
             raise StoreError(
                 f"No package in {store} is for this model. It has: {_listed(snapshot.packages)}."
@@ -77,7 +78,19 @@ def search(
     return patcher
 
 
-def _runnable(snapshot: Snapshot, name: str | None, source: str, reasons: list[str]) -> list[Manifest]:
+def _snapshot(store: Store, revision: str | None, reasons: list[str]) -> Snapshot:
+    try:
+        snapshot = store.snapshot(revision)
+    except UnreachableError as error:
+        if (snapshot := store.kept(revision)) is None:
+            raise
+        reasons.append(f"{error} Until then, what was downloaded earlier is used.")
+    if snapshot is None:
+        raise StoreError(f"{store} does not exist, or is private. Check the name and the token.")
+    return snapshot
+
+
+def _runnable(snapshot: Snapshot, name: str | None, source: str) -> list[Package]:
     """The packages that this machine can run."""
     # Both devices count, because a model is often moved to the GPU after it is loaded.
     variants = [expected().variant, *([detect("cpu").variant] if torch.cuda.is_available() else [])]
@@ -85,15 +98,23 @@ def _runnable(snapshot: Snapshot, name: str | None, source: str, reasons: list[s
     if not named:
         wanted = f"package named {name!r}" if name else "packages"
         raise StoreError(f"{source} has no {wanted}. It has: {_listed(snapshot.packages)}.")
+    # ZeroGPU's main process only claims an architecture. The guard picks among them at the first real call.
+    if on_zerogpu():
+        variants += [
+            variant for _, variant in named if variant.rpartition("-")[0] == variants[0].rpartition("-")[0]
+        ]
     runnable = sorted(package for package in named if package[1] in variants)
     if not runnable:
         raise StoreError(
             f"No package in {source} is for {variants[0]}. It has: {_listed(named)}. "
             f"Run `aotpress build {name or 'NAME'}` with this torch on this kind of hardware."
         )
+    return runnable
 
+
+def _manifests(snapshot: Snapshot, packages: Iterable[Package], reasons: list[str]) -> list[Manifest]:
     manifests: list[Manifest] = []
-    for package in runnable:
+    for package in packages:
         try:
             manifests += filter(None, [snapshot.manifest(*package)])
         except StoreError as error:
@@ -105,6 +126,6 @@ def _fetcher(snapshot: Snapshot, manifest: Manifest) -> Fetch:
     return lambda file: snapshot.fetch(f"{manifest.folder}/{file}")
 
 
-def _listed(packages: Iterable[tuple[str, str]]) -> str:
+def _listed(packages: Iterable[Package]) -> str:
     names = sorted(map("/".join, packages))
     return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if names[12:] else "") or "nothing"

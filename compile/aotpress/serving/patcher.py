@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from ..errors import LoadError, SetupError, StoreError
-from ..manifest import Graph, Manifest
+from ..manifest import Graph, Manifest, graph_stem
 from ..signature import first_difference
 from .guard import Candidate, Guard, Report, logger
 from .modules import generalised, named_modules
@@ -41,6 +39,13 @@ class Patcher:
     def has_found_any(self) -> bool:
         return bool(self.candidates or self._misfits)
 
+    def may_fit(self, files: Iterable[str]) -> bool:
+        """Judged by the names of a package's files, before anything is downloaded."""
+        stems = {graph_stem(name) for name, paths in self._by_class.items() if paths}
+        return any(
+            file.endswith(".pt2") and file.removesuffix(".pt2").partition("-")[0] in stems for file in files
+        )
+
     def served_by(self, manifest: Manifest) -> set[str]:
         """The modules that a package fits, if it may quantise them."""
         quantizing = bool(manifest.quantization)
@@ -59,7 +64,7 @@ class Patcher:
             for path in self._places(graph):
                 if not self._fits(path, graph, bool(rules)):
                     self._misfits.setdefault(path, _explainer(self._structure(path), manifest, graph, fetch))
-                elif not any(_same_job(each.graph, graph) for each in self.candidates.get(path, ())):
+                elif not any(_same_job(each, graph, manifest) for each in self.candidates.get(path, ())):
                     paths.append(path)
             fitting += [(graph, paths)] if paths else []
         if not fitting:
@@ -96,9 +101,7 @@ class Patcher:
             quantize(self._modules, self._rules)
         for path, module in self._modules.items():
             if path in self.candidates:
-                _patch(
-                    module, Guard(module, path, self._structure(path), self.candidates[path], report, strict)
-                )
+                Guard(module, path, self._structure(path), self.candidates[path], report, strict).install()
         return report
 
     def _places(self, graph: Graph) -> list[str]:
@@ -142,13 +145,6 @@ class Patcher:
         return self._structures[path]
 
 
-def _patch(module: nn.Module, guard: Guard) -> None:
-    if isinstance(previous := vars(module).get("forward"), Guard):
-        previous.report.patched.remove(previous.path)
-    module.forward = guard
-    guard.report.patched.append(guard.path)
-
-
 def _explainer(structure: Structure, manifest: Manifest, graph: Graph, fetch: Fetch) -> Callable[[], str]:
     """Deferred, because another package may yet fit, and the explanation costs a download."""
 
@@ -159,7 +155,7 @@ def _explainer(structure: Structure, manifest: Manifest, graph: Graph, fetch: Fe
             difference = first_difference(
                 structure.facts, json.loads(fetch(graph.structure_file).read_bytes())
             )
-        except (StoreError, ValueError, TypeError):
+        except (StoreError, ValueError, TypeError, RecursionError):
             difference = None
         return f"{manifest.folder} is for another structure" + (
             f": attribute {difference}" if difference else ""
@@ -168,8 +164,11 @@ def _explainer(structure: Structure, manifest: Manifest, graph: Graph, fetch: Fe
     return explain
 
 
-def _same_job(a: Graph, b: Graph) -> bool:
-    return (a.fingerprint, a.signature, a.code) == (b.fingerprint, b.signature, b.code)
+def _same_job(candidate: Candidate, graph: Graph, manifest: Manifest) -> bool:
+    return candidate.binary.environment.variant == manifest.environment.variant and all(
+        getattr(candidate.graph, name) == getattr(graph, name)
+        for name in ("fingerprint", "signature", "code")
+    )
 
 
 def _roots(built: str, ours: str) -> tuple[str, str] | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.utils._device import DeviceContext
 
 from ..environment import Environment, detect
 from ..errors import GuardError, summary
@@ -20,6 +21,7 @@ Runner = Callable[[list[Tensor]], list[Tensor]]
 
 # By process too: a ZeroGPU worker is a fork, and cannot use what its parent opened.
 _runners: dict[tuple[int, str, torch.device], Runner] = {}
+_opening = threading.Lock()
 
 
 class Binary:
@@ -28,7 +30,7 @@ class Binary:
     def __init__(self, path: Path, sha256: str, environment: Environment) -> None:
         self._content = path.read_bytes()  # about 1 MB, and safe from later changes to the store
         self._sha256 = sha256
-        self._environment = environment
+        self.environment = environment
         if hashlib.sha256(self._content).hexdigest() != sha256:
             raise DamagedError(
                 f"{path.name} does not have the SHA-256 that its manifest records. "
@@ -37,11 +39,14 @@ class Binary:
 
     def runner(self, device: torch.device) -> Runner:
         key = (os.getpid(), self._sha256, device)
-        if key not in _runners:
-            built, found = self._environment.variant, detect(str(device)).variant
-            if built != found:
-                raise GuardError(f"the package is for {built}, and this is {found}. Build it for {found}.")
-            _runners[key] = self._open(device)
+        with _opening:
+            if key not in _runners:
+                built, found = self.environment.variant, detect(str(device)).variant
+                if built != found:
+                    raise GuardError(
+                        f"the package is for {built}, and this is {found}. Build it for {found}."
+                    )
+                _runners[key] = self._open(device)
         return _runners[key]
 
     def _open(self, device: torch.device) -> Runner:
@@ -59,8 +64,11 @@ class Binary:
         lock = threading.Lock()
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
-            with lock:
-                return loader.boxed_run(inputs)
+            try:
+                with lock:
+                    return loader.boxed_run(inputs)
+            except RuntimeError as error:  # a graph changes none of its inputs, so eager can still have a go
+                raise GuardError(f"the graph failed ({summary(error)})") from error
 
         return run
 
@@ -73,6 +81,10 @@ def interception() -> str | None:
         return "a global forward hook is registered"
     if torch._C._len_torch_dispatch_stack():
         return "a TorchDispatchMode is active"
+    if torch._C._len_torch_function_stack() and not all(
+        isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()
+    ):
+        return "a TorchFunctionMode is active"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"
     if torch.autograd.forward_ad._current_level >= 0:

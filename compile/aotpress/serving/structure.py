@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import hashlib
 import logging
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from itertools import chain
 from operator import attrgetter, is_
 from pathlib import PurePath
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -22,9 +23,11 @@ from torch import Tensor, nn
 
 from ..manifest import digest
 from .calls import dtype_name, is_plain
-from .code import code_digest
+from .code import Code
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+PATCHED = ("forward", "__getstate__")
+"""What loading sets on a module."""
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 
 # Where a model came from and how it was loaded: a fine-tune differs in these and computes the same way.
@@ -32,10 +35,12 @@ _PROVENANCE = frozenset(
     (
         *("_name_or_path", "name_or_path", "_commit_hash", "_class_name", "_use_default_values"),
         *("_diffusers_version", "transformers_version", "_is_hf_initialized", "_hf_peft_config_loaded"),
+        "peft_config",
         *("_is_param", "extra_repr"),  # left by torchao
+        *("_diffusers_hook", "_hf_hook", "_old_forward"),  # these hooks act by replacing `forward`
     )
 )
-_SAVED_AS = ("dtype", "architectures")
+_SAVED_AS = ("dtype", "architectures", "model_type")
 """What saving adds to the config of a transformers model."""
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice)
 _QUANTIZED = "#"
@@ -59,6 +64,8 @@ class Structure:
         self._objects: list[Any] = []
         self._functions: list[FunctionType] = []
         self._watched: list[Collection[Any]] = []
+        self._unchanged: list[Callable[[], bool]] = []
+        """For the rare state that is in no dict or list."""
         self._visit("self", module, None, None)
 
         self._slots = dict(sorted(self._slots.items()))
@@ -70,6 +77,7 @@ class Structure:
             if base not in (nn.Module, *Tensor.__mro__)
         )
         self._watched += [vars(cls).values() for cls in self._definitions]
+        self._code = Code(self._definitions, self._functions)
         self._values = list(chain.from_iterable(self._watched))
         self._owners = [each for each in self._objects if hasattr(each, "__dict__")]
         self._dicts = list(map(vars, self._owners))  # moving a quantised tensor swaps its whole dict
@@ -87,7 +95,7 @@ class Structure:
 
     @functools.cached_property
     def code(self) -> str:
-        return code_digest(self._definitions, self._functions)
+        return self._code.digest()
 
     @property
     def tensor_paths(self) -> list[str]:
@@ -102,6 +110,8 @@ class Structure:
             and all(map(is_, map(vars, self._owners), self._dicts))
             and list(map(type, self._objects)) == self._classes
             and list(map(_metadata, self.tensors)) == self._metadata
+            and self._code.holds()
+            and all(check() for check in self._unchanged)
         )
 
     @contextmanager
@@ -132,9 +142,9 @@ class Structure:
         elif isinstance(value, type | BuiltinFunctionType | ModuleType | logging.Logger):
             self.facts[path] = getattr(value, "__name__", "a logger")
         elif type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
-            self.facts[path] = (
-                f"{value.dtype}{list(value.shape)} {hashlib.sha256(value.tobytes()).hexdigest()}"
-            )
+            content = value.tobytes()
+            self.facts[path] = f"{value.dtype}{list(value.shape)} {hashlib.sha256(content).hexdigest()}"
+            self._unchanged.append(lambda: value.tobytes() == content)
         elif isinstance(value, tuple):
             self._visit_sequence(path, value)
         elif id(value) in self._seen:
@@ -171,7 +181,7 @@ class Structure:
         self._seen[id(value)] = path
         if isinstance(value, nn.Module):
             self._visit_module(path, value)
-        elif isinstance(value, list):
+        elif isinstance(value, list | deque):
             self._watched.append(value)
             self._visit_sequence(path, value)
         elif isinstance(value, set | frozenset):
@@ -182,7 +192,7 @@ class Structure:
             self._visit_mapping(path, value)
         elif isinstance(value, FunctionType):
             self._functions.append(value)
-            captured = tuple(map(_content, value.__closure__ or ()))
+            captured = self._read(lambda: tuple(map(_content, value.__closure__ or ())))
             self._visit_sequence(path, (value.__name__, captured, value.__defaults__))
         elif isinstance(value, MethodType):
             self._visit_sequence(path, (value.__func__, value.__self__))
@@ -200,18 +210,38 @@ class Structure:
         self.facts[path] = type(value).__name__
         is_config = type(value).__module__.startswith("transformers.") and hasattr(value, "model_type")
         self._visit_mapping(path, getattr(value, "__dict__", {}), _SAVED_AS if is_config else ())
+        members = (each for cls in type(value).__mro__ for each in vars(cls).values())
+        if slots := [each.__name__ for each in members if isinstance(each, MemberDescriptorType)]:
+            self._visit_sequence(
+                f"{path}.__slots__", self._read(lambda: tuple(getattr(value, name, None) for name in slots))
+            )
+
+    def _read(self, read: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+        values = read()
+        self._unchanged.append(lambda: all(map(is_, read(), values)))
+        return values
 
     def _visit_module(self, path: str, module: nn.Module) -> None:
-        self._objects.append(module)
         attributes = vars(module)
-        self.facts[path] = f"{type(module).__name__}({', '.join(attributes['_modules'])})"
         if module is not self._root:  # the root's hooks run around `forward`, outside the graph
             for name in _FORWARD_HOOKS:
                 self._watched.append(attributes[name].values())
                 if attributes[name]:
                     self.obstacle = f"`{path}` has a forward hook, which a graph would skip"
-        skip = _bookkeeping() | {"forward"} if has_stock_forward(module) else _bookkeeping()
-        self._visit_mapping(path, attributes, skip)
+        if _is_idle_lora(module):
+            self._watched += [
+                attributes.values(),
+                attributes["_modules"].values(),
+                attributes["merged_adapters"],
+            ]
+            self._visit(path, module.base_layer, None, None)
+            return
+
+        self._objects.append(module)
+        self.facts[path] = f"{type(module).__name__}({', '.join(attributes['_modules'])})"
+        # Whatever wraps the root's `forward` stays outside the graph, like its hooks.
+        is_stock = module is self._root or has_stock_forward(module)
+        self._visit_mapping(path, attributes, _bookkeeping() | {*PATCHED} if is_stock else _bookkeeping())
         for name in _MEMBERS:
             self._visit_mapping(path, attributes[name])
 
@@ -242,6 +272,16 @@ def has_stock_forward(module: nn.Module) -> bool:
     if isinstance(forward, MethodType):
         return forward.__self__ is module and forward.__func__ is type(module).forward
     return forward is None or (isinstance(forward, StandIn) and forward.module is module)
+
+
+def _is_idle_lora(module: nn.Module) -> bool:
+    """A LoRA layer that is fused, or switched off, only calls the layer that it wraps."""
+    return (
+        type(module).__module__ == "peft.tuners.lora.layer"
+        and hasattr(module, "base_layer")
+        and module.merged != module.disable_adapters
+        and has_stock_forward(module)
+    )
 
 
 def _content(cell: CellType) -> Any:

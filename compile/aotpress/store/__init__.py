@@ -6,19 +6,22 @@ import os
 from pathlib import Path
 
 from ..links import is_folder
-from .base import Snapshot, Store
+from .base import Package, Snapshot, Store, UnreachableError
 from .folder import FolderStore
 
-__all__ = ["Location", "Snapshot", "Store", "open_store"]
+__all__ = ["Location", "Package", "Snapshot", "Store", "UnreachableError", "open_store"]
 
 Location = str | os.PathLike[str]
 
 
-def open_store(location: Location | None = None, token: str | None = None) -> Store:
+def open_store(location: Location | None = None, token: str | None = None, private: bool = False) -> Store:
+    """With `private`, a repo is created private, and a public one is not written to."""
     location = location or os.environ.get("AOTI_DATASET_REPO", "").strip() or "./packages"
     if is_folder(location):
         return FolderStore(Path(location))
 
     from .hub import HubStore
 
-    return HubStore(str(location), token)
+    return HubStore(
+        str(location), token, private or os.environ.get("AOTPRESS_PRIVATE", "").lower() in ("1", "true")
+    )

@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from .. import manifest
+from ..errors import StoreError
 from ..manifest import Manifest
+
+Package = tuple[str, str]
+"""A name and a variant."""
+
+
+class UnreachableError(StoreError):
+    """The store did not answer, or said to come back later."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """A store's packages at one moment."""
 
-    packages: frozenset[tuple[str, str]]
-    """Name and variant of each."""
+    packages: Mapping[Package, list[str]]
+    """With the names of their files."""
     fetch: Callable[[str], Path]
     """From a file's path in the store to a local copy."""
+    keep: Callable[[], None] = lambda: None
+    """Makes what has been fetched the fallback for when the store cannot be reached."""
+    private: bool = False
 
     def manifest(self, name: str, variant: str) -> Manifest | None:
         if (name, variant) not in self.packages:
@@ -35,6 +48,9 @@ class Store(Protocol):
     def snapshot(self, revision: str | None = None) -> Snapshot | None:
         """None if the store does not exist yet. One that cannot be reached raises StoreError."""
 
+    def kept(self, revision: str | None) -> Snapshot | None:
+        """The snapshot that was last kept, without asking the store."""
+
     def check_writable(self) -> None:
         """Raise StoreError if `publish` would be refused. Changes nothing."""
 
@@ -43,3 +59,12 @@ class Store(Protocol):
 
     def publish(self, package: Path, built: Manifest) -> str:
         """Add or replace one variant, all at once. Returns where it went."""
+
+
+def packages_in(paths: Iterable[str]) -> dict[Package, list[str]]:
+    """From all the files of a store. A folder without a manifest, or with an odd name, is no package."""
+    folders = defaultdict(list)
+    for parts in (path.split("/") for path in paths):
+        if len(parts) == 3 and all(re.fullmatch(manifest.NAME_PATTERN, part) for part in parts[:2]):
+            folders[parts[0], parts[1]].append(parts[2])
+    return {package: files for package, files in folders.items() if manifest.FILE in files}

@@ -10,7 +10,7 @@ FILE = "README.md"
 
 _BEGIN = "<!-- aotpress:begin (rewritten at each publish; text outside these marks is kept) -->"
 _END = "<!-- aotpress:end -->"
-_TABLE = re.compile(r"<!-- aotpress:begin.*?" + _END, re.DOTALL)
+_TABLE = re.compile(r"<!-- aotpress:begin(?:(?!<!-- aotpress:begin).)*?" + _END, re.DOTALL)
 _HEADER = """\
 | Package | Model | Built on | Weights | Maxdiff | Speed-up | Date |
 |---|---|---|---|---|---|---|"""
@@ -35,14 +35,15 @@ aotpress.load(pipe, {source!r})
 """
 
 
-def updated(card: str | None, built: Manifest, source: str) -> str:
+def updated(content: bytes | None, built: Manifest, source: str) -> bytes:
     """The card with a row for `built`. Other rows, and the owner's own text, stay."""
-    card = _NEW_CARD.format(source=source) if card is None else card
+    card = _NEW_CARD.format(source=source) if content is None else content.decode(errors="surrogateescape")
     old = _TABLE.search(card)
     lines = old.group().splitlines() if old else []
     rows = {line.split("|")[1]: line for line in [*lines, _row(built)] if line.startswith("| [")}
     table = "\n".join([_BEGIN, "", _HEADER, *sorted(rows.values()), "", _END])
-    return card[: old.start()] + table + card[old.end() :] if old else f"{card.rstrip()}\n\n{table}\n"
+    card = card[: old.start()] + table + card[old.end() :] if old else f"{card.rstrip()}\n\n{table}\n"
+    return card.encode(errors="surrogateescape")
 
 
 def _row(built: Manifest) -> str:

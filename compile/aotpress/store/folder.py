@@ -13,7 +13,7 @@ from .. import manifest
 from ..errors import StoreError
 from ..manifest import Manifest
 from . import card
-from .base import Snapshot
+from .base import Snapshot, packages_in
 
 
 class FolderStore:
@@ -35,8 +35,11 @@ class FolderStore:
             raise StoreError(
                 f"Cannot read the folder {self}: {error.strerror}. Choose another one."
             ) from error
-        found = (path.parent for name in names for path in name.glob(f"*/{manifest.FILE}"))
-        return Snapshot(frozenset((path.parent.name, path.name) for path in found), self._fetch)
+        files = ("/".join(path.parts[-3:]) for name in names for path in name.glob("*/*"))
+        return Snapshot(packages_in(files), self._fetch)
+
+    def kept(self, revision: str | None) -> None:
+        return None
 
     def check_writable(self) -> None:
         nearest = next(path for path in (self._root, *self._root.parents) if os.path.exists(path))  # noqa: PTH110
@@ -63,22 +66,27 @@ class FolderStore:
     def _move_in(self, package: Path, built: Manifest) -> None:
         """All writing happens out of sight. What readers see changes by renames alone."""
         target, readme, scratch = self._root / built.folder, self._root / card.FILE, self._root / ".incoming"
-        shutil.rmtree(scratch, ignore_errors=True)  # left by a publisher that was killed
+        self._tidy(scratch)  # after a publisher that was killed
         try:
             shutil.copytree(package, scratch / "new")
-            text = readme.read_bytes().decode(errors="surrogateescape") if readme.exists() else None
-            (scratch / card.FILE).write_bytes(
-                card.updated(text, built, str(self)).encode(errors="surrogateescape")
-            )
+            text = readme.read_bytes() if readme.exists() else None
+            (scratch / card.FILE).write_bytes(card.updated(text, built, str(self)))
             target.parent.mkdir(exist_ok=True)
-            if target.exists():
-                target.rename(scratch / "old")
-            (scratch / "new").rename(target)
+            (old := scratch / "old" / built.folder).parent.mkdir(parents=True)
+            # The card goes first: after a kill here the package is missing, so a rerun finishes both.
             (scratch / card.FILE).replace(readme)
+            if target.exists():
+                target.rename(old)
+            (scratch / "new").rename(target)
         finally:
-            if (scratch / "old").exists() and not target.exists():
-                (scratch / "old").rename(target)
-            shutil.rmtree(scratch, ignore_errors=True)
+            self._tidy(scratch)
+
+    def _tidy(self, scratch: Path) -> None:
+        """Put back a package that was moved aside and never replaced."""
+        for old in scratch.glob("old/*/*"):
+            if not (home := self._root / old.parent.name / old.name).exists():
+                old.rename(home)
+        shutil.rmtree(scratch, ignore_errors=True)
 
     def _fetch(self, path: str) -> Path:
         if not (self._root / path).is_file():

@@ -2,142 +2,181 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import (  # type: ignore[attr-defined]
-    HfHubHTTPError,
-    HTTPError,  # of httpx or httpx2, whichever this client uses
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token, hf_hub_url
+from huggingface_hub.errors import RepositoryNotFoundError
 
 from .. import manifest
-from ..errors import ConfigError, StoreError, summary
+from ..errors import ConfigError, StoreError
 from ..events import redact
 from ..links import parse_repo
-from ..manifest import Manifest
-from . import card
-from .base import Snapshot
+from ..manifest import Manifest, digest
+from . import card, requests
+from .base import Snapshot, packages_in
+from .folder import FolderStore
 
-_TIMEOUT_SECONDS = 30
-_COMMIT_ATTEMPTS = 5
-_TOKEN_CURE = "Set HF_TOKEN to a token that has this access, or run `hf auth login`."
+T = TypeVar("T")
 
 
 class HubStore:
-    def __init__(self, location: str, token: str | None = None) -> None:
+    def __init__(self, location: str, token: str | None = None, private: bool = False) -> None:
         repo = parse_repo(location)
         if repo is None or repo.kind == "space":
             raise ConfigError(
                 f"{redact(location)!r} is neither a Hub repo nor a folder. Write a dataset repo as "
                 "owner/name, a model repo as models/owner/name, and start a folder with ./ or /."
             )
-        self._repo = repo.id
-        self._kind = repo.kind or "dataset"
+        self.repo = repo.id
+        self.kind = repo.kind or "dataset"
         self._revision = repo.revision
         self._token = token
+        self._private = private
         self._api = HfApi(token=token, library_name="aotpress")
 
     def __str__(self) -> str:
-        return self._repo if self._kind == "dataset" else f"models/{self._repo}"
+        return self.repo if self.kind == "dataset" else f"models/{self.repo}"
 
     def snapshot(self, revision: str | None = None) -> Snapshot | None:
-        with self._explained("read"):
+        def look() -> Any:
             try:
-                commit, files = self._listing(revision or self._revision)
+                return self._info(revision or self._revision)
             except RepositoryNotFoundError as error:
                 # The client also raises this for a token that was refused, which says nothing about the repo.
                 if error.response.status_code == 404 or not self._has_token():
                     return None
                 raise
-        paths = (path.split("/") for path in files)
-        packages = frozenset((path[0], path[1]) for path in paths if path[2:] == [manifest.FILE])
-        return Snapshot(packages, partial(self._fetch, commit))
+
+        if (info := self._ask("read", look)) is None:
+            return None
+        keep = partial(self._keep, revision, info.sha)
+        return Snapshot(packages_in(_files(info)), partial(self._fetch, info.sha), keep, bool(info.private))
+
+    def kept(self, revision: str | None) -> Snapshot | None:
+        try:
+            return FolderStore(self._cache / "snapshots" / self._pointer(revision).read_text()).snapshot()
+        except OSError:
+            return None
 
     def check_writable(self) -> None:
+        def check() -> None:
+            try:
+                self._api.auth_check(self.repo, repo_type=self.kind, write=True)
+            except RepositoryNotFoundError as error:
+                if error.response.status_code != 404:  # a missing repo is for `create` to judge
+                    raise
+
         if self._revision:
             raise StoreError(
                 f"The link names the revision {self._revision}, and packages go to main. Write {self}."
             )
         if not self._has_token():
-            raise StoreError(f"Publishing to {self} needs write access, and there is no token. {_TOKEN_CURE}")
-        with self._explained("write to"):
-            try:
-                self._api.auth_check(self._repo, repo_type=self._kind, write=True)
-            except RepositoryNotFoundError as error:
-                if error.response.status_code != 404:  # a missing repo is for `create` to judge
-                    raise
+            raise StoreError(
+                f"Publishing to {self} needs write access, and there is no token. {requests.TOKEN_CURE}"
+            )
+        self._ask("write to", check)
+        if self._private and (now := self.snapshot()) and not now.private:
+            raise StoreError(f"{self} is public. Make it private in its settings, or choose another repo.")
 
     def create(self) -> None:
-        with self._explained("create"):
-            self._api.create_repo(self._repo, repo_type=self._kind, exist_ok=True)
-        with self._explained("write to"):  # `exist_ok` hides a refusal
-            self._api.auth_check(self._repo, repo_type=self._kind, write=True)
+        self._ask(
+            "create",
+            partial(
+                self._api.create_repo,
+                self.repo,
+                repo_type=self.kind,
+                private=self._private or None,
+                exist_ok=True,
+            ),
+        )
+        # `exist_ok` hides a refusal.
+        self._ask("write to", partial(self._api.auth_check, self.repo, repo_type=self.kind, write=True))
 
     def publish(self, package: Path, built: Manifest) -> str:
         self.create()
-        with self._explained("write to"):
-            for _ in range(_COMMIT_ATTEMPTS - 1):
-                try:
-                    return self._commit(package, built)
-                except HfHubHTTPError as error:
-                    if error.response.status_code != 412:  # 412: someone else committed first
-                        raise
-            return self._commit(package, built)
+        return self._ask("write to", partial(self._commit, package, built))
 
     def _commit(self, package: Path, built: Manifest) -> str:
-        parent, files = self._listing(None)
-        text = self._fetch(parent, card.FILE).read_text(encoding="utf-8") if card.FILE in files else None
-        new = {
+        """One commit on top of the head that it has read, so a rival's commit is never overwritten."""
+        head = self._info(None)
+        files = _files(head)
+        new: Mapping[str, Path] = {
             f"{built.folder}/{path.relative_to(package).as_posix()}": path
             for path in sorted(package.rglob("*"))
             if path.is_file()
         }
         outdated = [path for path in files if path.startswith(f"{built.folder}/") and path not in new]
+        if not outdated and new.keys() <= set(files) and self._holds(head.sha, package, built):
+            return self._url(head.sha)  # an earlier attempt landed, whatever its reply said
+
+        text = self._fetch(head.sha, card.FILE).read_bytes() if card.FILE in files else None
         commit = self._api.create_commit(
-            self._repo,
+            self.repo,
             [
                 *(CommitOperationAdd(path, source) for path, source in new.items()),
                 *(CommitOperationDelete(path) for path in outdated),
-                CommitOperationAdd(card.FILE, card.updated(text, built, str(self)).encode()),
+                CommitOperationAdd(card.FILE, card.updated(text, built, str(self))),
             ],
             commit_message=f"Publish {built.folder}",
-            repo_type=self._kind,
-            parent_commit=parent,
+            repo_type=self.kind,
+            parent_commit=head.sha,
         )
         return commit.commit_url
 
-    def _listing(self, revision: str | None) -> tuple[str | None, list[str]]:
-        info: Any = self._api.repo_info(
-            self._repo, repo_type=self._kind, revision=revision, timeout=_TIMEOUT_SECONDS
-        )
-        return info.sha, [file.rfilename for file in info.siblings or ()]
+    def _holds(self, commit: str, package: Path, built: Manifest) -> bool:
+        try:
+            theirs = self._fetch(commit, f"{built.folder}/{manifest.FILE}")
+        except manifest.DamagedError:
+            return False
+        return theirs.read_bytes() == (package / manifest.FILE).read_bytes()
 
-    def _fetch(self, commit: str | None, path: str) -> Path:
+    def _info(self, revision: str | None) -> Any:
+        """One request, however many files the repo has."""
+        return self._api.repo_info(
+            self.repo, repo_type=self.kind, revision=revision, timeout=requests.timeout()
+        )
+
+    def _fetch(self, commit: str, path: str) -> Path:
         """Always by commit: asked for a branch, the client answers an outage with whatever it has cached."""
-        with self._explained(f"download {path} from"):
-            return Path(self._api.hf_hub_download(self._repo, path, repo_type=self._kind, revision=commit))
+
+        def download() -> Path:
+            if (
+                path.endswith(f"/{manifest.FILE}")
+                and not (self._cache / "snapshots" / commit / path).exists()
+            ):
+                url = hf_hub_url(self.repo, path, repo_type=self.kind, revision=commit)
+                manifest.require_small(
+                    path, self._api.get_hf_file_metadata(url=url, timeout=requests.timeout()).size or 0
+                )
+            return Path(self._api.hf_hub_download(self.repo, path, repo_type=self.kind, revision=commit))
+
+        return self._ask(f"download {path} from", download)
+
+    def _keep(self, revision: str | None, commit: str) -> None:
+        with suppress(OSError):  # a read-only cache only costs the fallback
+            self._pointer(revision).parent.mkdir(exist_ok=True)
+            self._pointer(revision).write_text(commit)
+
+    def _pointer(self, revision: str | None) -> Path:
+        return self._cache / "refs" / f"aotpress-{digest(revision or self._revision)[:12]}"
+
+    @property
+    def _cache(self) -> Path:
+        return Path(constants.HF_HUB_CACHE, f"{self.kind}s--{self.repo.replace('/', '--')}")
+
+    def _url(self, commit: str) -> str:
+        return f"{self._api.endpoint}/{'datasets/' * (self.kind == 'dataset')}{self.repo}/commit/{commit}"
 
     def _has_token(self) -> bool:
         return bool(self._token or get_token())
 
-    @contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (HTTPError, OSError) as error:
-            status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-            if isinstance(error, RevisionNotFoundError):
-                cause = "it has no such revision. Name a branch, tag or commit of the repo."
-            elif status in (401, 403, 404):
-                cause = f"the Hub answered {status}. Check the name. {_TOKEN_CURE}"
-            elif status:
-                cause = f"the Hub answered {status}. Try again later."
-            else:
-                cause = f"{redact(summary(error))}. Check the connection to the Hub, and try again."
-            raise StoreError(f"Cannot {action} the {self._kind} repo {self._repo}: {cause}") from error
+    def _ask(self, action: str, request: Callable[[], T]) -> T:
+        return requests.ask(f"{action} the {self.kind} repo {self.repo}", request)
+
+
+def _files(info: Any) -> list[str]:
+    return [file.rfilename for file in info.siblings or ()]

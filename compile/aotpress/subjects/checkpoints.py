@@ -6,10 +6,12 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import HfApi, constants, scan_cache_dir, snapshot_download
+from huggingface_hub import HfApi, constants, hf_hub_download, scan_cache_dir
 from huggingface_hub.errors import HfHubHTTPError, HTTPError  # type: ignore[attr-defined]
 
 from ..config import Config
@@ -23,6 +25,7 @@ INDEX = "model_index.json"
 _DATA = re.compile(r".*\.(json|txt|model|jinja|tiktoken)")
 _WEIGHTS = re.compile(r"[\w-]+\.(safetensors|bin)")  # a second dot marks a variant, like `.fp16`
 _SPARE_BYTES = 2e9
+_PARALLEL_DOWNLOADS = 8
 
 Chooser = Callable[[Collection[str]], list[str]]
 """From all of a repo's files to those that are needed."""
@@ -78,7 +81,8 @@ class Downloader:
             self._make_room(model, sum(sizes[file] for file in missing))
             if not folder.exists():  # what the user had downloaded is never ours to evict
                 self._record([*self._fetched(), commit])
-            snapshot_download(model, revision=commit, allow_patterns=missing)
+            with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+                list(pool.map(partial(hf_hub_download, model, revision=commit), missing))
         return Checkpoint(folder, commit)
 
     def _make_room(self, model: str, size: int) -> None:

@@ -83,7 +83,7 @@ class GuidedSource:
             self.guided.cutouts,
             self.guided.smallest_cutout,
         )
-        return GuidedSubject(sampler.to(device), self.config)
+        return GuidedSubject(sampler.to(device), self.config, self.guided.capture_at)
 
     def _unet(self, dtype: torch.dtype, device: str) -> tuple[nn.Module, Schedule, int]:
         if shape := self.guided.adm:
@@ -118,6 +118,7 @@ class GuidedSource:
 class GuidedSubject:
     model: GuidedSampler
     config: Config
+    capture_at: tuple[float, ...]
 
     def examples(self, seed: int) -> Sequence[Callable[[], object]]:
         """Single steps of the real schedule. A schedule of two steps has values that no real run sees."""
@@ -126,7 +127,7 @@ class GuidedSubject:
             options: dict[str, Any] = example | {"seed": seed, "start": start}
             next(self.model.trajectory(**options))
 
-        return [partial(one_step, example, start) for example in self.config.examples for start in (0.5, 0.8)]
+        return [partial(one_step, example, start) for example in self.config.examples for start in self.capture_at]
 
     def sample(self) -> Sample:
         return Sample([self.model(**self.config.examples[0])])

@@ -12,13 +12,13 @@ from ..config import read_config, shipped
 from ..environment import expected
 from ..errors import Error
 from ..store import Location, open_store
-from ..zerogpu import create_runner
+from ..workers import Runner
 from . import views
 from .press import Outcome, Press
 
 
 def create_page(to: Location | None = None) -> gr.Blocks:
-    press, environment = Press(open_store(to), create_runner()), expected()
+    press, environment = Press(open_store(to), Runner()), expected()
 
     with gr.Blocks(title="aotpress", analytics_enabled=False) as page:
         gr.HTML(views.header(press.store, environment))
