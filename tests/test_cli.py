@@ -38,7 +38,7 @@ def test_tiny_flux_goes_to_the_hub_and_comes_back_in_a_fresh_process(hub, call):
 
     code, out, _ = call("build", "tiny-flux", "--to", "me/packages", "--json")
     assert (code, json.loads(out)[0]["status"]) == (0, "skipped")
-    code, out, _ = call("bench", "tiny-flux", "--to", "me/packages", "--json")
+    code, out, _ = call("bench", "tiny-flux", "--to", "me/packages", "--contenders", "aotpress", "--json")
     eager, compiled = json.loads(out)
     assert (code, eager["contender"], compiled["contender"]) == (0, "eager", "aotpress")
     assert compiled["speedup"] == pytest.approx(eager["ms"] / compiled["ms"])

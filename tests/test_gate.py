@@ -72,7 +72,7 @@ def verify(request, tmp_path_factory):
 
     def verify(flaw=None, **bounds):
         seen = capture(find_targets(model, ["*"]), examples)
-        verifier = Verifier(built, store / built.folder, [seen], Gate(**bounds), {}, Log("subtle", print))
+        verifier = Verifier(built, store / built.folder, seen, seen, Gate(**bounds), {}, Log("subtle", print))
         context = contextvars.copy_context()
         context.run(FLAW.set, flaw)
         return context.run(verifier.verify, built.graphs[0])

@@ -34,4 +34,4 @@ def test_a_call_is_admitted_exactly_when_it_fits(batch, tokens, extra, scale):
 @pytest.mark.parametrize("size", ["().__class__", "'a' * 9", "[n for n in x]", "lambda: 1", "n +"])
 def test_a_manifest_holds_arithmetic_and_no_other_code(size):
     with pytest.raises(ValidationError, match="not a size expression"):
-        spec(size)
+        Signature(tensors={"x": spec(size)}, constants={})

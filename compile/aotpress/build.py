@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
 from .compiler.axes import declared_places
 from .compiler.capture import Capture, capture
-from .compiler.export import inductor_options
 from .compiler.graphs import Compiler
 from .compiler.precision import quantized
 from .compiler.targets import find_targets
@@ -19,10 +19,10 @@ from .environment import Environment, detect
 from .errors import BuildError, ConfigError, GateError
 from .events import Log
 from .manifest import Manifest, Recipe, Samples
-from .serving.guard import Guard
-from .serving.modules import forwards_replaced, named_modules
+from .serving.loader import unpatched
 from .serving.quantization import require_support
 from .subjects.base import SampledSubject, Source, Subject
+from .subjects.samples import Sample
 from .version import __version__
 
 
@@ -48,15 +48,27 @@ def fulfil(order: Order, log: Log) -> Manifest | None:
     log.info(f"building {environment.variant} on {environment.hardware}")
     with log.stage(f"load {order.recipe.weights} weights"):
         subject = source.load(environment.device)
-    built = build(subject, source.config, order.recipe, environment, order.folder, log, restore=False)
+    eager: list[Sample | None] = []
+
+    def sample_eagerly() -> None:
+        with log.stage("sample with eager"):
+            eager.append(subject.sample())
+
+    built = build(
+        subject,
+        source.config,
+        order.recipe,
+        environment,
+        order.folder,
+        log,
+        restore=False,
+        meanwhile=sample_eagerly,
+    )
     (order.folder / "config.toml").write_text(source.config.text, encoding="utf-8")
-    samples = _samples(subject, built, order.folder, log)
+    samples = _samples(subject, eager[0], built, order.folder, log)
+    seconds = round(time.perf_counter() - start, 1)
     return built.model_copy(
-        update={
-            "samples": samples,
-            "model_commit": source.commit,
-            "gpu_seconds": round(time.perf_counter() - start, 1),
-        }
+        update={"samples": samples, "model_commit": source.commit, "gpu_seconds": seconds}
     )
 
 
@@ -67,31 +79,51 @@ def build(
     environment: Environment,
     folder: Path,
     log: Log,
+    *,
     restore: bool = True,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Manifest:
-    """With `restore`, a model that the config quantises gets its own weights back afterwards."""
+    """Capture, compile and verify. `meanwhile` gets the GPU while the C++ compiler runs.
+
+    With `restore`, a model that the config quantises gets its own weights back afterwards.
+    """
     require_support(config.quantize, environment)
-    modules = named_modules(subject.model).values()
-    patched = [each for each in modules if isinstance(vars(each).get("forward"), Guard)]
-    with (
-        forwards_replaced(dict.fromkeys(patched)),  # a package that is loaded already must not pass for eager
-        quantized(subject.model, config, restore) as precision,
-    ):
+    compiler = Compiler(folder, environment, config, recipe.max_autotune, log)
+    with unpatched(subject.model), quantized(subject.model, config, restore) as precision:
         with log.stage("capture"):
-            traced, fresh = (survey(subject, config, seed) for seed in (1, 2))
-        package = _compile(traced, config, recipe, environment, folder, log)
+            traced = survey(subject, config, seed=1)
+        compiler.start(traced)
+        with log.stage("capture fresh inputs"):
+            fresh = survey(subject, config, seed=2, like=traced if subject.may_be_interrupted else None)
+        if compiler.is_building:
+            meanwhile()
+        package = Manifest(
+            **dict(recipe),
+            aotpress=__version__,
+            created=datetime.now(timezone.utc).replace(microsecond=0),
+            environment=environment,
+            config=config.settings(),
+            model=config.model,
+            model_commit=None,
+            inductor_options=compiler.options,
+            quantization=precision.rules,
+            graphs=tuple(compiler.finish()),
+            failures=tuple(compiler.failures),
+        )
         with log.stage("verify"):
-            verifier = Verifier(package, folder, (fresh, traced), config.gate, precision.originals, log)
-            graphs = tuple(map(verifier.verify, package.graphs))
-    package = package.model_copy(update={"graphs": graphs, "quantization": precision.rules})
+            verifier = Verifier(package, folder, traced, fresh, config.gate, precision.originals, log)
+            package = package.model_copy(update={"graphs": tuple(map(verifier.verify, package.graphs))})
+
     _require_outputs(config, package)
     log.info(f"verified: maxdiff {package.maxdiff:.2e}, speed-up {package.speedup:.2f}x")
+    if package.slower_than_eager:
+        log.warning(f"this package is slower than eager on {environment.hardware}")
     return package
 
 
-def survey(subject: Subject, config: Config, seed: int) -> Capture:
+def survey(subject: Subject, config: Config, seed: int, like: Capture | None = None) -> Capture:
     """The calls that the examples make to the config's targets."""
-    found = capture(find_targets(subject.model, config.targets), subject.examples(seed))
+    found = capture(find_targets(subject.model, config.targets), subject.examples(seed), like)
     if not found.kinds and not found.obstacles:
         raise BuildError(
             "The examples never call a target. Check `targets`, and that each example runs the model."
@@ -102,35 +134,6 @@ def survey(subject: Subject, config: Config, seed: int) -> Capture:
             tensors = ", ".join(dict.fromkeys(path for call in calls for path in call.tensors))
             raise ConfigError(f"The axis `{name}` is in no call: {axis.dims[0]} is not a dim of {tensors}.")
     return found
-
-
-def _compile(
-    traced: Capture, config: Config, recipe: Recipe, environment: Environment, folder: Path, log: Log
-) -> Manifest:
-    options = inductor_options(environment, recipe.max_autotune, config.inductor)
-    compiler = Compiler(folder, environment, config.axes, options, log)
-    failures = [log.failure(BuildError(why), path or "The model") for path, why in traced.obstacles.items()]
-    for kind in traced.kinds.values():
-        try:
-            compiler.compile(kind)
-        except Exception as error:  # noqa: BLE001  Export and Inductor raise anything, and other kinds may yet compile.
-            failures.append(
-                log.failure(error, f"{kind.module_class} at {next(iter(kind.paths)) or 'the top'}")
-            )
-    if not compiler.graphs:
-        raise BuildError(f"Nothing compiled. {failures[0]}")
-    return Manifest(
-        **dict(recipe),
-        aotpress=__version__,
-        created=datetime.now(timezone.utc).replace(microsecond=0),
-        environment=environment,
-        config=config.settings(),
-        model=config.model,
-        model_commit=None,
-        inductor_options=options,
-        graphs=tuple(compiler.graphs),
-        failures=tuple(failures),
-    )
 
 
 def _require_outputs(config: Config, package: Manifest) -> None:
@@ -144,9 +147,9 @@ def _require_outputs(config: Config, package: Manifest) -> None:
             )
 
 
-def _samples(subject: SampledSubject, package: Manifest, folder: Path, log: Log) -> Samples | None:
-    with log.stage("sample with eager"):
-        eager = subject.sample()
+def _samples(
+    subject: SampledSubject, eager: Sample | None, package: Manifest, folder: Path, log: Log
+) -> Samples | None:
     with log.stage("sample with AOTI"), loaded(subject.model, package, folder, strict=False) as report:
         compiled = subject.sample()
     if not package.failures and (report.eager_calls or not report.compiled_calls):

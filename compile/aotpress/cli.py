@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from . import doctor, workflow
-from .config import Config, read_config, shipped
+from .config import Config, read_config, shipped, suggestion
 from .environment import expected
 from .errors import ConfigError, Error
 from .events import Event, Log, redact
@@ -95,24 +96,46 @@ def build(
 
 @app.command("bench")
 def bench_configs(
-    names: Names = None, to: To = None, random_weights: RandomWeights = False, as_json: AsJson = False
+    names: Names = None,
+    to: To = None,
+    contenders: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B",
+            help="By default eager, torch.compile, spaces and aotpress. There is spaces-popular too, "
+            "and each of them with -fp8.",
+        ),
+    ] = None,
+    keep: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Keep the builds here, and use them again.")
+    ] = None,
+    random_weights: RandomWeights = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Time one denoising step, eager against the package in DEST. Builds one if there is none."""
+    """Time one denoising step against eager and the peers. Uses the package in DEST, or builds one."""
     if not names:
         raise ConfigError("Name the configs to time. `aotpress list` shows them.")
     configs = _configs(names, random_weights)
-    from .bench import bench
+    from .bench import DEFAULT, NAMES, bench
 
+    chosen = _split(contenders) or DEFAULT
+    for name in chosen:
+        if name not in NAMES:
+            raise ConfigError(f"There is no contender named {name!r}. {suggestion(name, NAMES)}")
     rows: list[dict[str, Any]] = []
     for config in configs:
         log = Log(config.name, _show)
         try:
             with redirect_stdout(sys.stderr):
-                rows += map(asdict, bench(config, to, log))
+                rows += map(asdict, bench(config, chosen, to, keep and keep.absolute(), log))
         except Exception as error:  # noqa: BLE001  One config's failure must not stop the others.
             rows.append({"name": config.name, "status": "failed", "error": log.failure(error)})
-    _print(rows, ("name", "contender", "ms", "speedup", "first_call_seconds", "error"), as_json)
-    raise typer.Exit(any("error" in row for row in rows))
+    _print(
+        rows, [key for key in dict.fromkeys(key for row in rows for key in row) if key != "hardware"], as_json
+    )
+    raise typer.Exit(
+        any(row["error"] and row.get("contender", "aotpress").startswith("aotpress") for row in rows)
+    )
 
 
 @app.command("doctor")
@@ -148,6 +171,10 @@ def _configs(names: Iterable[str], random_weights: bool = False) -> list[Config]
                 f"Two configs are named {config.name}, and would share one package. Rename a file."
             )
     return [config.randomised() for config in configs] if random_weights else configs
+
+
+def _split(text: str | None) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, (text or "").split(",")))))
 
 
 def _show(event: Event) -> None:

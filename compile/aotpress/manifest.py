@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError, computed_field
 
 from .environment import Environment
 from .errors import StoreError
@@ -72,6 +72,10 @@ class Graph(_Record):
     signature: Signature
     output: Output
     sha256: str
+    attention: str | None = None
+    """The attention kernel that measured fastest, and that tracing preferred."""
+    autotuned: bool = False
+    """Whether max_autotune was asked for, and its result measured faster."""
     checks: tuple[Check, ...] = ()
     quantization_error: float | None = None
     """How far the graph is from the unquantised module, measured like a check's error."""
@@ -139,6 +143,11 @@ class Manifest(Recipe):
         eager = sum((graph.eager_ms or 0) * len(graph.modules) for graph in self.graphs)
         compiled = sum((graph.compiled_ms or 0) * len(graph.modules) for graph in self.graphs)
         return eager / compiled if compiled else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def slower_than_eager(self) -> bool:
+        return (self.speedup or 1) < 1
 
     def staleness(self, wanted: Recipe) -> str | None:
         """Why this package does not satisfy `wanted`, or None if it does."""

@@ -10,14 +10,22 @@ import torch
 
 
 def milliseconds(
-    runs: Mapping[str, Callable[[], object]], seconds_per_turn: float, turns: int
+    runs: Mapping[str, Callable[[], object]],
+    seconds_per_turn: float,
+    turns: int,
+    switch: Callable[[str], None] = lambda _: None,
 ) -> dict[str, float]:
-    """The median time of each. They take turns, because a GPU slows down as it heats up."""
-    repeats = {}
-    for name, run in runs.items():
-        run()
-        repeats[name] = max(1, round(seconds_per_turn / seconds(run)))
-    rounds = [{name: seconds(run, repeats[name]) for name, run in runs.items()} for _ in range(turns)]
+    """The median time of each. They take turns, because a GPU slows down as it heats up.
+
+    `switch` is called, untimed, before each one's turn.
+    """
+
+    def turn(name: str, repeats: int) -> float:
+        switch(name)
+        return seconds(runs[name], repeats)
+
+    repeats = {name: max(1, round(seconds_per_turn / min(turn(name, 1), turn(name, 1)))) for name in runs}
+    rounds = [{name: turn(name, repeats[name]) for name in runs} for _ in range(turns)]
     return {name: 1000 * statistics.median(each[name] for each in rounds) for name in runs}
 
 

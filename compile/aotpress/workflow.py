@@ -151,11 +151,11 @@ def _prepare(
     # These take seconds to import, which a skip does not need.
     from . import subjects
     from .build import Order, fulfil
-    from .compiler.export import inductor_options
+    from .compiler.native import inductor_options
     from .serving.quantization import require_support
 
     require_support(config.quantize, expected())
-    inductor_options(expected(), recipe.max_autotune, config.inductor)
+    inductor_options(expected(), config.inductor)
     source, earlier = subjects.prepare(config, log), history(config.name, snapshot)
     published = frozenset(
         each.environment.variant for each in earlier if not (force or each.staleness(recipe))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +56,9 @@ class Capture:
     kinds: dict[Hashable, Kind] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)
     """By path: why a module's calls cannot be compiled."""
+    shown: list[set[Hashable]] = field(default_factory=list)
+    """For each example, its kinds of call with their shapes."""
+    awaited: set[Hashable] | None = None
 
     @property
     def records(self) -> list[Record]:
@@ -66,12 +70,22 @@ class Capture:
         return {path for kind in self.kinds.values() for path in kind.paths} | set(self.obstacles)
 
 
-def capture(targets: Mapping[str, nn.Module], examples: Iterable[Example]) -> Capture:
+class _Enough(BaseException):
+    """Ends an example early. Not an Exception, which the model might catch."""
+
+
+def capture(
+    targets: Mapping[str, nn.Module], examples: Iterable[Example], like: Capture | None = None
+) -> Capture:
+    """With `like`, an earlier capture of these examples, each stops once it has shown the same kinds."""
     found = Capture()
     recorders = {module: _Recorder(module, path, found) for path, module in targets.items()}
     with forwards_replaced(recorders), torch.no_grad():
-        for example in examples:
-            example()
+        for index, example in enumerate(examples):
+            found.shown.append(set())
+            found.awaited = like.shown[index] if like else None
+            with suppress(_Enough):
+                example()
     # A second expert, say, that short runs never reach is served by the graphs of its twins.
     called = found.paths
     for path, recorder in zip(targets, recorders.values(), strict=True):
@@ -96,6 +110,8 @@ class _Recorder(StandIn):
             self._record(Call.bind(self._signature, args, kwargs))
         except GuardError as error:
             self._found.obstacles[self._path] = str(error)
+        if self._found.shown[-1] == self._found.awaited:
+            raise _Enough
         return self.__wrapped__(*args, **kwargs)
 
     def _record(self, call: Call) -> None:
@@ -107,5 +123,6 @@ class _Recorder(StandIn):
         tensors = ((path, each.dtype, each.device, len(each.shape)) for path, each in call.facts().items())
         key = (structure.fingerprint, structure.code, frozenset(call.constants.items()), frozenset(tensors))
         kind = self._found.kinds.setdefault(key, Kind(structure.fingerprint, structure.code))
+        self._found.shown[-1].add((key, *(each.shape for each in call.inputs())))
         with torch.inference_mode(False):  # or the copies could not be traced
             kind.add(Record(self._path, self.module, call.mapped(lambda tensor: tensor.detach().clone())))

@@ -1,11 +1,11 @@
-"""From a module and a call to a `.pt2` file. Every private torch API that compiling needs is here."""
+"""From a module and a call to an exported program. Every private torch API that tracing needs is here."""
 
 from __future__ import annotations
 
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,44 +14,24 @@ import sympy
 import torch
 from torch import Tensor, nn
 from torch._export.utils import _compiling_state_context
-from torch._inductor import cpp_builder, cpu_vec_isa
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from ..config import suggestion
 from ..environment import Environment
-from ..errors import BuildError, ConfigError
+from ..errors import BuildError
 from ..serving.accuracy import exact_float32
 from ..serving.calls import Call, split_output
 from ..serving.structure import Structure, stock_forward
 from ..signature import Output, Signature, TensorSpec
 from .axes import Dynamic, Place
+from .native import generate
 from .rewrites import Rewrites
 
 
 class FixedAxisError(BuildError):
     """Tracing found that a declared axis can have one size only."""
-
-
-def inductor_options(
-    environment: Environment, max_autotune: bool, extra: Mapping[str, Any]
-) -> dict[str, Any]:
-    known = torch._inductor.list_options()
-    for name in extra.keys() - known:
-        raise ConfigError(f"Inductor has no option `{name}`. {suggestion(name, known, list_all=False)}")
-    options: dict[str, Any] = {
-        # Stating the answer keeps Inductor from compiling and running test programs to find it, which
-        # takes up to a minute. A CUDA graph has no use for vector instructions.
-        "cpp.vec_isa_ok": environment.architecture == "avx2",
-        # Otherwise the builder's thread count is baked in.
-        "cpp.dynamic_threads": True,
-    }
-    options |= {
-        name: value for name, value in extra.items() if name != "triton.cudagraphs"
-    }  # ignored by AOTI
-    return options | {"max_autotune": True} if max_autotune else options
 
 
 class Program:
@@ -97,12 +77,11 @@ class Program:
         self._fakes = dict(zip(paths, fakes[len(fakes) - len(paths) :], strict=True))
         self._shape_env: ShapeEnv = fakes[0].fake_mode.shape_env
 
-    def compile(self, file: Path, environment: Environment, options: dict[str, Any]) -> None:
+    def compile(self, file: Path, environment: Environment, options: Mapping[str, Any]) -> Future[None]:
+        """Returns when the GPU's part is done."""
         self._bound_sizes()
-        with _portable(environment), _tracing():
-            torch._inductor.aoti_compile_and_package(
-                self._exported, package_path=str(file), inductor_configs=dict(options)
-            )
+        with _tracing():
+            return generate(self._exported, file, environment, options)
 
     def signature(self) -> Signature:
         """The calls that the graph is right for. Compiling may assume more about them, so ask afterwards."""
@@ -234,27 +213,6 @@ def _tracing() -> Iterator[None]:
         exact_float32(),
         mock.patch.object(torch._C, "_select_conv_backend", choose_freely),
     ):
-        yield
-
-
-@contextmanager
-def _portable(environment: Environment) -> Iterator[None]:
-    """Inductor builds for the very CPU that it runs on, and has no option to do otherwise."""
-    native_flags = cpp_builder._get_optimization_cflags
-    avx2 = environment.architecture == "avx2"
-
-    def flags(*args: Any, **kwargs: Any) -> tuple[list[str], list[str]]:
-        compiling, linking = native_flags(*args, **kwargs)
-        compiling = [flag for flag in compiling if flag != "march=native"] + ["march=x86-64-v3"] * avx2
-        return compiling, [*linking, "Wl,-z,noexecstack"]  # glibc 2.41 refuses an executable stack
-
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns about its own code
-        stack.enter_context(mock.patch.object(cpp_builder, "_get_optimization_cflags", flags))
-        stack.enter_context(
-            mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: [cpu_vec_isa.VecAVX2()] * avx2)
-        )
         yield
 
 

@@ -42,15 +42,18 @@ class _Probe:
 class Verifier:
     package: Manifest
     folder: Path
-    captures: Sequence[Capture]
-    """A graph's inputs come from the first of them that has any for it."""
+    traced: Capture
+    fresh: Capture
+    """Of the same examples, from another seed."""
     bounds: Gate
     originals: Originals
     log: Log
 
     def verify(self, graph: Graph) -> Graph:
         """`graph` with its figures, or GateError."""
-        records = next(filter(None, (_records(graph, capture) for capture in self.captures)))
+        # Other inputs to the block that was traced, then other blocks at other steps.
+        records = _records(graph, self.fresh, last=False) or _records(graph, self.traced, last=False)
+        records += _records(graph, self.traced, last=True)
         alone = self.package.model_copy(update={"graphs": (graph,), "quantization": {}})
         checks: list[Check] = []
         for probe in _probes(graph, records):
@@ -104,14 +107,14 @@ def loaded(model: Any, package: Manifest, folder: Path, strict: bool) -> Iterato
         unload(model)
 
 
-def _records(graph: Graph, capture: Capture) -> list[Record]:
+def _records(graph: Graph, capture: Capture, last: bool) -> list[Record]:
     kinds = (
         kind
         for kind in capture.kinds.values()
         if (kind.fingerprint, kind.code) == (graph.fingerprint, graph.code)
     )
-    records = {id(record): record for kind in kinds for record in (*kind.first.values(), *kind.last.values())}
-    return [record for record in records.values() if admits(graph.signature, record.call)]
+    records = (record for kind in kinds for record in (kind.last if last else kind.first).values())
+    return [record for record in records if admits(graph.signature, record.call)]
 
 
 def _probes(graph: Graph, records: Sequence[Record]) -> Iterator[_Probe]:

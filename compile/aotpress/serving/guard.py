@@ -68,7 +68,7 @@ class Guard(StandIn):
         self.module = module
         self.path = path
         self.report = report
-        self._candidates = candidates
+        self.candidates = candidates
         self._strict = strict
         self._loaded_facts = structure.facts
         self._plan: _Plan | None = None
@@ -111,8 +111,13 @@ class Guard(StandIn):
     def _current_plan(self) -> _Plan:
         plan = self._plan
         if plan is None or not plan.structure.holds():
-            plan = self._plan = _Plan(self.module, self._candidates, self._loaded_facts)
+            plan = self._plan = _Plan(self.module, self.candidates, self._loaded_facts)
         return plan
+
+
+def bare_guard(module: nn.Module, candidate: Candidate) -> Guard:
+    """A strict `forward` for one graph, which is not put on the module."""
+    return Guard(module, "", Structure(module), [candidate], Report(), strict=True)
 
 
 class _Plan:

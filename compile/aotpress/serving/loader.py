@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,6 +39,19 @@ def unload(model: Any) -> None:
     for module in named_modules(model).values():
         if isinstance(guard := vars(module).get("forward"), Guard):
             guard.remove()
+
+
+@contextmanager
+def unpatched(model: Any) -> Iterator[None]:
+    """For a while, so that a package that is loaded already does not pass for eager."""
+    forwards = (vars(module).get("forward") for module in named_modules(model).values())
+    guards = [each for each in forwards if isinstance(each, Guard)]
+    unload(model)
+    try:
+        yield
+    finally:
+        for guard in guards:
+            guard.install()
 
 
 def search(

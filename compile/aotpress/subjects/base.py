@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 
@@ -13,6 +13,9 @@ from .samples import Sample
 
 
 class Subject(Protocol):
+    may_be_interrupted: ClassVar[bool]
+    """Whether an example can be stopped halfway with no harm done."""
+
     @property
     def model(self) -> Any:
         """A pipeline or a module."""
@@ -43,6 +46,7 @@ class Source(Protocol):
 class LiveModel:
     """A model and examples that the caller of `aotpress.publish` made."""
 
+    may_be_interrupted: ClassVar[bool] = False
     model: Any
     runs: Sequence[Callable[[], object]]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 
 import diffusers
 import torch
@@ -116,6 +116,7 @@ class GuidedSource:
 
 @dataclass(frozen=True)
 class GuidedSubject:
+    may_be_interrupted: ClassVar[bool] = True
     model: GuidedSampler
     config: Config
     capture_at: tuple[float, ...]
@@ -127,7 +128,9 @@ class GuidedSubject:
             options: dict[str, Any] = example | {"seed": seed, "start": start}
             next(self.model.trajectory(**options))
 
-        return [partial(one_step, example, start) for example in self.config.examples for start in self.capture_at]
+        return [
+            partial(one_step, example, start) for example in self.config.examples for start in self.capture_at
+        ]
 
     def sample(self) -> Sample:
         return Sample([self.model(**self.config.examples[0])])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import diffusers
 import torch
@@ -98,6 +98,7 @@ class PipelineSource:
 
 @dataclass(frozen=True)
 class PipelineSubject:
+    may_be_interrupted: ClassVar[bool] = True
     model: Any
     config: Config
 

@@ -1,0 +1,126 @@
+"""The ways to run a model's blocks. Peers go through their own APIs, as their users would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..build import build
+from ..compiler.axes import dynamic_dims
+from ..compiler.capture import Kind, capture
+from ..config import Config
+from ..environment import detect
+from ..errors import BuildError
+from ..events import Log
+from ..serving.loader import load
+from ..store import Location
+from ..subjects.base import Subject
+
+POPULAR_FLAGS = {
+    "max_autotune": True,
+    "coordinate_descent_tuning": True,
+    "coordinate_descent_check_all_directions": True,
+    "conv_1x1_as_mm": True,
+    "epilogue_fusion": False,
+    "triton.cudagraphs": True,
+}
+"""What most Spaces copy."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One contender's chance at a model, whose weights are in the contender's precision already."""
+
+    subject: Subject
+    config: Config
+    targets: dict[str, nn.Module]
+    step: Callable[[], object]
+    folder: Path
+    log: Log
+    source: Location | None = None
+    """A store that has the config's package."""
+
+
+class Eager:
+    def build(self, entry: Entry) -> None:
+        """What can be done once for all processes."""
+
+    def attach(self, entry: Entry) -> None:
+        """What each process has to do."""
+
+
+class TorchCompile(Eager):
+    """Regional compilation, as diffusers' `compile_repeated_blocks` does it."""
+
+    def attach(self, entry: Entry) -> None:
+        counts = torch._dynamo.utils.counters["stats"]  # the only witness that it did not fall back
+        before = counts["unique_graphs"]
+        for module in entry.targets.values():
+            module.compile(dynamic=bool(entry.config.axes))
+        entry.step()
+        if counts["unique_graphs"] == before:
+            raise BuildError("torch.compile compiled nothing.")
+
+
+@dataclass
+class Spaces(Eager):
+    flags: dict[str, Any]
+
+    def build(self, entry: Entry) -> None:
+        import spaces
+
+        for index, kind in enumerate(self._kinds(entry)):
+            record = next(iter(kind.first.values()))
+            call = record.call.with_tensors(
+                {path: each.clone() for path, each in record.call.tensors.items()}
+            )
+            shapes: Any = torch.export.ShapesCollection()
+            places = [each.place for each in dynamic_dims([call], entry.config.axes)]
+            for path, tensor in call.tensors.items():
+                shapes[tensor] = {dim: torch.export.Dim.AUTO for name, dim in places if name == path}
+            args, kwargs = call.run(lambda *args, **kwargs: (args, kwargs))
+            with torch.no_grad():
+                exported = torch.export.export(record.module, args, kwargs, dynamic_shapes=shapes)
+                spaces.aoti_compile_and_save(entry.folder / str(index), exported, self.flags)
+
+    def attach(self, entry: Entry) -> None:
+        import spaces
+
+        for index, kind in enumerate(self._kinds(entry)):
+            blocks = nn.ModuleList(entry.targets[path] for path in kind.paths)
+            spaces.aoti_load_from_package_dir(blocks, entry.folder / str(index))
+            if not all("forward" in vars(block) for block in blocks):
+                raise BuildError("`spaces` patched nothing.")
+
+    def _kinds(self, entry: Entry) -> list[Kind]:
+        """Those of the timed step. Its loader knows one graph for each block."""
+        return list(capture(entry.targets, [entry.step]).kinds.values())
+
+
+class Aotpress(Eager):
+    def build(self, entry: Entry) -> None:
+        if entry.source is None:
+            environment, config = detect(), entry.config
+            (folder := entry.folder / config.name / environment.variant).mkdir(parents=True)
+            build(entry.subject, config, config.recipe(), environment, folder, entry.log).write(folder)
+
+    def attach(self, entry: Entry) -> None:
+        # Strict, so that what is timed did run compiled.
+        load(entry.subject.model, entry.source or entry.folder, name=entry.config.name, strict=True)
+
+
+FP8 = "-fp8"
+CONTENDERS = {
+    "eager": Eager(),
+    "torch.compile": TorchCompile(),
+    "spaces": Spaces({}),
+    "spaces-popular": Spaces(POPULAR_FLAGS),
+    "aotpress": Aotpress(),
+}
+NAMES = [*CONTENDERS, *(name + FP8 for name in CONTENDERS)]
+DEFAULT = ("eager", "torch.compile", "spaces", "aotpress")

@@ -1,0 +1,91 @@
+"""What the benchmark measures besides time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from ..serving.calls import Call, split_output
+from ..serving.guard import Candidate, Guard, bare_guard
+from ..timing import milliseconds
+
+
+class Operations(TorchDispatchMode):
+    """Counts the floating-point operations of matrix products, convolutions and attention."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = 0
+        self._by_address: Counter[int] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(func.overloadpacket):
+            self.total += (count := formula(*args, **(kwargs or {}), out_val=result))
+            self._by_address.update(
+                {each.data_ptr(): count for each in tree_leaves(args) if isinstance(each, Tensor)}
+            )
+        return result
+
+    def of(self, weights: Collection[Tensor]) -> int:
+        return sum(self._by_address[weight.data_ptr()] for weight in weights)
+
+
+def peak_product(dtype: torch.dtype, device: str) -> tuple[Callable[[], object], int]:
+    """A matrix product large enough to run at the hardware's limit, and its count of operations."""
+    size = 8192 if device == "cuda" else 512
+    a, b = torch.randn(2, size, size, device=device).to(dtype)
+    if dtype.itemsize > 1:
+        return lambda: a @ b.t(), 2 * size**3
+    one = torch.ones((), device=device)
+    return lambda: torch._scaled_mm(
+        a, b.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+    ), 2 * size**3
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """Of the step's first output."""
+    found, wanted = (next(iter(split_output(each)[1].values())).double() for each in (actual, expected))
+    return float((found - wanted).norm() / wanted.norm())
+
+
+def peak_gigabytes(denoiser: nn.Module, step: Callable[[], object]) -> float | None:
+    """The denoiser's weights, and the most that a step allocates beside them."""
+    if not torch.cuda.is_initialized():
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before + sum(each.nbytes for each in _stored(denoiser))) / 1e9
+
+
+def guard_microseconds(guard: Guard, call: Call) -> float:
+    """All that a patched block does around its native code, which is left out here."""
+    graph = next(
+        each.graph
+        for each in guard.candidates
+        if not each.graph.signature.mismatch(call.constants, call.facts())
+    )
+    with torch.no_grad():
+        outputs = list(split_output(call.run(guard))[1].values())
+        idle: Any = _Idle(outputs)
+        forward = bare_guard(guard.module, Candidate(graph, idle))
+        args, kwargs = call.run(lambda *args, **kwargs: (args, kwargs))
+        return 1000 * milliseconds({"": lambda: forward(*args, **kwargs)}, seconds_per_turn=0.1, turns=3)[""]
+
+
+class _Idle:
+    def __init__(self, outputs: list[Tensor]) -> None:
+        self.runner = lambda device: lambda inputs: outputs
+
+
+def _stored(module: nn.Module) -> Iterator[Tensor]:
+    for weight in module.parameters():
+        yield from (weight.qdata, weight.scale) if hasattr(weight, "qdata") else (weight,)  # type: ignore[attr-defined]

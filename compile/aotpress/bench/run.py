@@ -1,0 +1,231 @@
+"""One model, several contenders, taking turns."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+from .. import subjects
+from ..compiler.capture import capture
+from ..compiler.precision import quantized
+from ..compiler.targets import find_targets
+from ..config import Config, read_config
+from ..environment import detect
+from ..events import Log
+from ..manifest import digest
+from ..serving.guard import Guard
+from ..serving.modules import named_modules
+from ..serving.quantization import Originals, require_support, swap
+from ..store import Location, open_store
+from ..subjects.base import Subject
+from ..timing import milliseconds, seconds
+from ..workflow import state
+from . import measures
+from .contenders import CONTENDERS, FP8, Entry
+
+_PATCHES = ("forward", "_compiled_call_impl", "__getstate__")
+"""What contenders set on a block."""
+
+
+@dataclass
+class Figure:
+    name: str
+    contender: str
+    hardware: str
+    ms: float | None = None
+    speedup: float | None = None
+    """Over unquantised eager."""
+    relative_error: float | None = None
+    peak_gb: float | None = None
+    build_seconds: float | None = None
+    first_call_seconds: float | None = None
+    """What each new process pays on top of its first step."""
+    limit_ms: float | None = None
+    """The step's arithmetic, at the rate of a large matrix product in the same run."""
+    guard_us: float | None = None
+    error: str | None = None
+
+
+@dataclass
+class _Lane:
+    """All that makes the model one contender's."""
+
+    figure: Figure
+    weights: Originals = field(default_factory=dict)
+    patches: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
+
+
+def bench(
+    config: Config, names: Sequence[str], source: Location | None, keep: Path | None, log: Log
+) -> list[Figure]:
+    """aotpress uses its package in `source`, if that has it. Builds are kept in `keep`, and used again."""
+    prepared = subjects.prepare(config, log)
+    with log.stage(f"load {config.weights} weights"):
+        subject = prepared.load(detect().device)
+    with tempfile.TemporaryDirectory() as scratch:
+        race = Race(subject, config, source, keep or Path(scratch), log)
+        figures = [race.enter(name) for name in dict.fromkeys(["eager", *names])]
+        with log.stage("time the contenders"):
+            race.run()
+    return figures
+
+
+class Race:
+    def __init__(
+        self, subject: Subject, config: Config, source: Location | None, folder: Path, log: Log
+    ) -> None:
+        self._subject, self._config, self._source, self._folder, self._log = (
+            subject,
+            config,
+            source,
+            folder,
+            log,
+        )
+        self._targets = find_targets(subject.model, config.targets)
+        self._denoiser = named_modules(subject.model)[next(iter(self._targets)).partition(".")[0]]
+        self.step = _first_step(subject, self._denoiser)
+        self._expected = self.step()
+        self._lanes: dict[str, _Lane] = {}
+        self._originals: Originals = {}
+        self._quantized: dict[str, Originals] = {}
+
+    def enter(self, name: str) -> Figure:
+        """Build one contender. If that fails, its figure says why."""
+        lane = _Lane(Figure(self._config.name, name, detect().hardware))
+        try:
+            with self._log.stage(f"prepare {name}"):
+                self._prepare(name, lane)
+            self._lanes[name] = lane
+        except Exception as error:  # noqa: BLE001  A peer that cannot do this model does not stop the rest.
+            lane.figure.error = self._log.failure(error, name)
+        self.switch("")
+        return lane.figure
+
+    def switch(self, name: str) -> None:
+        """Give the model to a contender. Any other name gives it back."""
+        lane = self._lanes.get(name)
+        swap(self._originals | (lane.weights if lane else {}))
+        for module in self._targets.values():
+            for patch in _PATCHES:
+                vars(module).pop(patch, None)
+            vars(module).update(lane.patches[module] if lane else {})
+
+    def run(self) -> None:
+        self.switch("")
+        with measures.Operations() as operations:
+            self.step()
+        dtypes = {"plain": getattr(torch, self._config.dtype)} | (
+            {"fp8": torch.float8_e4m3fn} if any(map(_fp8_layers, self._lanes.values())) else {}
+        )
+        peaks = {name: measures.peak_product(dtype, detect().device) for name, dtype in dtypes.items()}
+        runs = dict.fromkeys(self._lanes, self.step) | {name: run for name, (run, _) in peaks.items()}
+        ms = milliseconds(runs, seconds_per_turn=0.5, turns=5, switch=self.switch)
+
+        cost = {name: ms[name] / count for name, (_, count) in peaks.items()}
+        for name, lane in self._lanes.items():
+            self.switch(name)
+            figure, narrow = lane.figure, operations.of([self._originals[each] for each in _fp8_layers(lane)])
+            figure.ms, figure.speedup = ms[name], ms["eager"] / ms[name]
+            figure.first_call_seconds = max((figure.first_call_seconds or 0) - ms[name] / 1000, 0)
+            figure.relative_error = measures.relative_error(self.step(), self._expected)
+            figure.peak_gb = measures.peak_gigabytes(self._denoiser, self.step)
+            figure.limit_ms = (operations.total - narrow) * cost["plain"] + narrow * cost.get("fp8", 0)
+            figure.guard_us = self._guard_microseconds()
+        self.switch("")
+
+    def _prepare(self, name: str, lane: _Lane) -> None:
+        contender, config = CONTENDERS[name.removesuffix(FP8)], self._config_for(name)
+        require_support(config.quantize, detect())
+        lane.weights = self._weights(config)
+        is_ours = name.startswith("aotpress")
+        published = (
+            is_ours
+            and state(config.recipe(), open_store(self._source).snapshot(), detect()).status == "published"
+        )
+        # The count of blocks changes no graph, so a cut-down model's builds serve the whole one.
+        key = digest([config.model_copy(update={"random": {}}).recipe().model_dump(), detect().variant])[:8]
+        folder = self._folder / f"{self._config.name}-{name}-{key}"
+        entry = Entry(
+            self._subject,
+            config,
+            self._targets,
+            self.step,
+            folder / "built",
+            self._log,
+            str(open_store(self._source)) if published else None,
+        )
+
+        with temporary_cache_dir(str(folder / "cache")):  # cold, for each of them
+            if not (clock := folder / "seconds").exists():
+                shutil.rmtree(entry.folder, ignore_errors=True)
+                entry.folder.mkdir(parents=True)
+                swap({} if is_ours else lane.weights)  # aotpress quantises for itself
+                built = seconds(lambda: contender.build(entry))
+            swap(lane.weights)
+            first = seconds(lambda: contender.attach(entry)) + seconds(self.step)
+        if not clock.exists():
+            clock.write_text(str(first if name.startswith("torch.compile") else built))
+        lane.figure.first_call_seconds = first
+        lane.figure.build_seconds = (
+            None if published or name.startswith("eager") else float(clock.read_text())
+        )
+        for module in self._targets.values():
+            lane.patches[module] = {key: value for key, value in vars(module).items() if key in _PATCHES}
+
+    def _config_for(self, name: str) -> Config:
+        config = self._config
+        if name == "eager":
+            return config.model_copy(update={"quantize": {}})
+        if not name.endswith(FP8) or "fp8" in config.quantize.values():
+            return config
+        twin = config.path(f"{config.name}{FP8}.toml")
+        if not twin.is_file():
+            return config.model_copy(update={"name": config.name + FP8, "quantize": {"targets": "fp8"}})
+        found = read_config(twin).model_copy(update={"random": config.random})
+        return found.randomised() if config.is_randomised else found
+
+    def _weights(self, config: Config) -> Originals:
+        """Contenders of one precision share their weights."""
+        key = digest(config.quantize)
+        if key not in self._quantized:
+            with quantized(self._subject.model, config, restore=True) as precision:
+                self._originals |= precision.originals
+                self._quantized[key] = {layer: layer.weight for layer in precision.originals}
+        return self._quantized[key]
+
+    def _guard_microseconds(self) -> float | None:
+        path, module = next(iter(self._targets.items()))
+        if not isinstance(guard := vars(module).get("forward"), Guard):
+            return None
+        return measures.guard_microseconds(guard, capture({path: module}, [self.step]).records[0].call)
+
+
+def _fp8_layers(lane: _Lane) -> list[nn.Linear]:
+    return [layer for layer, weight in lane.weights.items() if type(weight).__name__ == "Float8Tensor"]
+
+
+class _Seen(BaseException):
+    """Ends an example early."""
+
+
+def _first_step(subject: Subject, denoiser: nn.Module) -> Callable[[], object]:
+    """The denoiser's first call in the first example, ready to be made again."""
+    calls = []
+
+    def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append((args, kwargs))
+        raise _Seen
+
+    with denoiser.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Seen):
+        subject.examples(seed=0)[0]()
+    args, kwargs = calls[0]
+    return torch.no_grad()(lambda: denoiser(*args, **kwargs))

@@ -1,0 +1,143 @@
+"""From an exported program to a `.pt2` file. Inductor's private build machinery is used here alone."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor import cpp_builder, cpu_vec_isa
+from torch._inductor.package.package import package_aoti
+
+from ..config import suggestion
+from ..environment import Environment
+from ..errors import BuildError, ConfigError
+
+MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
+
+
+def inductor_options(environment: Environment, extra: Mapping[str, Any]) -> dict[str, Any]:
+    known = torch._inductor.list_options()
+    for name in extra.keys() - known:
+        raise ConfigError(f"Inductor has no option `{name}`. {suggestion(name, known, list_all=False)}")
+    options: dict[str, Any] = {
+        # Stating the answer keeps Inductor from compiling and running test programs to find it, which
+        # takes up to a minute. A CUDA graph has no use for vector instructions.
+        "cpp.vec_isa_ok": environment.architecture == "avx2",
+        # Otherwise the builder's thread count is baked in.
+        "cpp.dynamic_threads": True,
+    }
+    if environment.cuda:
+        # Precompiling would hold up the GPU. Without it, all the C++ builds in the background.
+        options["aot_inductor.precompile_headers"] = False
+    options |= extra
+    options.pop("triton.cudagraphs", None)  # often copied along, and ignored by AOTInductor
+    return {name: value for name, value in options.items() if name in known}
+
+
+def generate(
+    exported: torch.export.ExportedProgram, file: Path, environment: Environment, options: Mapping[str, Any]
+) -> Future[None]:
+    """Generates and tunes the kernels, which needs the GPU. The future builds the C++ and writes `file`."""
+    scratch, commands = Path(tempfile.mkdtemp(prefix="aotpress-")), _Commands()
+    options = {**options, "aot_inductor.package": True, "aot_inductor.output_path": str(scratch)}
+    try:
+        with _portable(environment), commands.postponed():
+            files: Any = torch._inductor.aot_compile(
+                exported.module(), *exported.example_inputs, options=options
+            )
+    except BaseException:
+        shutil.rmtree(scratch)
+        raise
+
+    def finish() -> None:
+        try:
+            commands.run(scratch)
+            package_aoti(str(file), files)
+        finally:
+            shutil.rmtree(scratch)
+
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(finish)
+    pool.shutdown(wait=False)
+    return future
+
+
+class _Commands:
+    """Inductor's calls of the C++ compiler, kept for later. Any that this does not recognise run at once."""
+
+    def __init__(self) -> None:
+        self._compiles: list[str] = []
+        self._link: list[str] = []
+        self._objects: dict[Path, bytes] = {}
+
+    @contextmanager
+    def postponed(self) -> Iterator[None]:
+        build = cpp_builder.CppBuilder.build
+
+        def postpone(builder: cpp_builder.CppBuilder) -> None:
+            command, target = builder.get_command_line(), Path(builder.get_target_file_path())
+            if target.name.endswith((".wrapper.o", ".kernel.o")):
+                self._compiles.append(command)
+                target.touch()
+            elif self._compiles and target.suffix == ".so":
+                self._link.append(command)
+                # Inductor deletes the linker's inputs as soon as it believes that it has linked.
+                self._objects |= {
+                    Path(word): Path(word).read_bytes()
+                    for word in shlex.split(command)
+                    if word.endswith(".o")
+                }
+            else:
+                build(builder)
+
+        with mock.patch.object(cpp_builder.CppBuilder, "build", postpone):
+            yield
+
+    def run(self, folder: Path) -> None:
+        for path, content in self._objects.items():
+            path.write_bytes(content)
+        with ThreadPoolExecutor() as pool:
+            for commands in (self._compiles, self._link):
+                list(pool.map(lambda command: _run(command, folder), commands))
+
+
+def _run(command: str, folder: Path) -> None:
+    done = subprocess.run(shlex.split(command), cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        lines = done.stderr.strip().splitlines()
+        said = next((line for line in lines if "error" in line), lines[-1] if lines else "no message")
+        raise BuildError(
+            f"the C++ compiler ended with status {done.returncode}: {said[-300:]}. "
+            "Check the free memory and disk, and run `aotpress doctor`."
+        )
+
+
+@contextmanager
+def _portable(environment: Environment) -> Iterator[None]:
+    """Inductor builds for the very CPU that it runs on, and has no option to do otherwise."""
+    native_flags = cpp_builder._get_optimization_cflags
+    avx2 = environment.architecture == "avx2"
+
+    def flags(*args: Any, **kwargs: Any) -> tuple[list[str], list[str]]:
+        compiling, linking = native_flags(*args, **kwargs)
+        compiling = [flag for flag in compiling if flag != "march=native"] + ["march=x86-64-v3"] * avx2
+        return compiling, [*linking, "Wl,-z,noexecstack"]  # glibc 2.41 refuses an executable stack
+
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns about its own code
+        stack.enter_context(mock.patch.object(cpp_builder, "_get_optimization_cflags", flags))
+        stack.enter_context(
+            mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: [cpu_vec_isa.VecAVX2()] * avx2)
+        )
+        yield
