@@ -147,6 +147,7 @@ model = toys.stack()
 report = aotpress.load(model, sys.argv[1], strict=True)
 
 @spaces.GPU
+@torch.no_grad()
 def infer():
     call = toys.inputs()
     compiled = model(*call)

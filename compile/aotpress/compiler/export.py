@@ -87,10 +87,7 @@ class Program:
         """The calls that the graph is right for. Compiling may assume more about them, so ask afterwards."""
         axes, solution = self._axes()
         ranges = {symbol: ValueRanges(each.low, each.high) for symbol, each in axes.items()}
-        env = self._shape_env
-        assumed = [guard.expr for guard in env.guards]
-        assumed += [each.expr for asserts in env.deferred_runtime_asserts.values() for each in asserts]
-        conditions = (env.replace(each).xreplace(solution) for each in assumed)
+        conditions = (each.xreplace(solution) for each in self._assumptions())
         return Signature(
             tensors={
                 path: TensorSpec(
@@ -118,8 +115,9 @@ class Program:
         """The dims whose size changes when one of these does, directly or through others."""
         symbols = {each.place: self._size(*each.place).free_symbols for each in self._dims}
         reached: set[sympy.Symbol] = set().union(*(symbols[place] for place in places))
-        for _ in symbols:
-            reached = reached.union(*(each for each in symbols.values() if each & reached))
+        links = [*symbols.values(), *(each.free_symbols for each in self._equations())]
+        for _ in links:
+            reached = reached.union(*(each for each in links if each & reached))
         return [place for place, each in symbols.items() if each & reached]
 
     def _size(self, path: str, dim: int) -> sympy.Expr:
@@ -138,16 +136,31 @@ class Program:
             size = self._size(*each.place).xreplace(solution)
             axis = sympy.Symbol(each.name, integer=True, positive=True)
             unknown = sorted(size.free_symbols - set(axes), key=str)
-            if unknown and size.is_polynomial() and sympy.degree(size, unknown[0]) == 1:
-                found = {unknown[0]: sympy.solve(size - axis, unknown[0])[0]}
-                solution = {symbol: value.xreplace(found) for symbol, value in solution.items()} | found
+            if unknown and _is_linear(size, unknown[0]):
+                solution = _solved(solution, size - axis, unknown[0])
                 axes[axis] = each
+                for equation in self._equations():
+                    rest = equation.xreplace(solution).expand()
+                    if len(unknown := list(rest.free_symbols - set(axes))) == 1 and _is_linear(
+                        rest, unknown[0]
+                    ):
+                        solution = _solved(solution, rest, unknown[0])
             elif each.declared:  # Dim.AUTO gives way without a word
                 raise FixedAxisError(
                     f"the axis `{each.name}` did not stay dynamic: the model fixes it at {_written(size)}. "
                     "Remove the axis (`axes = {}` removes inherited ones), or choose targets further inside."
                 )
         return axes, solution
+
+    def _assumptions(self) -> list[sympy.Basic]:
+        env = self._shape_env
+        assumed = [guard.expr for guard in env.guards]
+        assumed += [each.expr for asserts in env.deferred_runtime_asserts.values() for each in asserts]
+        return list(map(env.replace, assumed))
+
+    def _equations(self) -> list[sympy.Expr]:
+        """What must be zero. The tracer leaves `a + n == b + n` as it is, and never concludes `a == b`."""
+        return [(each.lhs - each.rhs).expand() for each in self._assumptions() if isinstance(each, sympy.Eq)]
 
     def _bound_sizes(self) -> None:
         """Told how large the sizes can get, Inductor indexes with 32 bits, which is faster."""
@@ -214,6 +227,18 @@ def _tracing() -> Iterator[None]:
         mock.patch.object(torch._C, "_select_conv_backend", choose_freely),
     ):
         yield
+
+
+def _is_linear(expression: sympy.Expr, symbol: sympy.Symbol) -> bool:
+    return bool(expression.is_polynomial() and sympy.degree(expression, symbol) == 1)
+
+
+def _solved(
+    solution: dict[sympy.Symbol, sympy.Expr], zero: sympy.Expr, symbol: sympy.Symbol
+) -> dict[sympy.Symbol, sympy.Expr]:
+    plain = sympy.Dummy()  # with a symbol that is known to be positive, `solve` may drop the answer
+    found = {symbol: sympy.solve(zero.xreplace({symbol: plain}), plain)[0]}
+    return {known: value.xreplace(found) for known, value in solution.items()} | found
 
 
 def _always(condition: sympy.Basic, ranges: dict[sympy.Symbol, ValueRanges[Any]]) -> bool:

@@ -16,13 +16,17 @@ from unittest import mock
 
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
+from torch._inductor.choices import InductorChoices
 from torch._inductor.package.package import package_aoti
+from torch._inductor.runtime.hints import ReductionHint
+from torch._inductor.virtualized import V
 
 from ..config import suggestion
 from ..environment import Environment
 from ..errors import BuildError, ConfigError
 
 MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
+_LONGEST_ROW = 16384
 
 
 def inductor_options(environment: Environment, extra: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,7 +55,7 @@ def generate(
     scratch, commands = Path(tempfile.mkdtemp(prefix="aotpress-")), _Commands()
     options = {**options, "aot_inductor.package": True, "aot_inductor.output_path": str(scratch)}
     try:
-        with _portable(environment), commands.postponed():
+        with _portable(environment), V.set_choices_handler(_WholeRows()), commands.postponed():
             files: Any = torch._inductor.aot_compile(
                 exported.module(), *exported.example_inputs, options=options
             )
@@ -70,6 +74,17 @@ def generate(
     future = pool.submit(finish)
     pool.shutdown(wait=False)
     return future
+
+
+class _WholeRows(InductorChoices):
+    """Has a norm, or FP8's row maximum, hold its row in registers. Inductor reads a row over 1024 twice."""
+
+    @staticmethod
+    def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
+        return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction) or (
+            features.get_reduction_hint() is ReductionHint.INNER
+            and V.graph.sizevars.statically_known_leq(features.reduction_numel, _LONGEST_ROW)
+        )
 
 
 class _Commands:

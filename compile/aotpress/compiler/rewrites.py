@@ -114,6 +114,7 @@ class Rewrites(TorchFunctionMode):
         if not (origin and len(origin.args) == 3 and approximate == "tanh" and _is_half_on_gpu(x)):
             return None
         rows, weight, bias = origin.args
+        weight = _dequantized(weight) if _is_int8_per_row(weight) else weight
         if bias is None or _is_quantized(weight) or not rows.dtype == weight.dtype == bias.dtype == x.dtype:
             return None
         return torch._addmm_activation(
@@ -123,6 +124,9 @@ class Rewrites(TorchFunctionMode):
     def _rewrite_linear(self, x: Tensor, weight: Any = None, bias: Tensor | None = None) -> Tensor | None:
         """A product with a concatenation is the sum of the products with its parts, which need no copying."""
         parts = self._parts(x)
+        if _is_int8_per_row(weight):
+            # Left to torchao, Inductor picks a kernel for single rows, which is 300 times slower on a video.
+            return F.linear(x, _dequantized(weight), bias)
         if _is_fp8_per_row(weight):
             multiply = self._fp8_product
         elif len(parts) > 1 and not _is_quantized(weight):
@@ -174,6 +178,11 @@ def _product(x: Tensor, weight: Tensor, columns: slice, bias: Tensor | None) -> 
     return F.linear(x, weight[:, columns], bias)
 
 
+def _dequantized(weight: Any) -> Tensor:
+    dense: Tensor = (weight.qdata * weight.scale.float()).to(weight.dtype)
+    return dense
+
+
 def _quarter_turn(pairs: Tensor) -> Tensor:
     """(a, b) to (-b, a), along the last dim."""
     return pairs.flip(-1) * torch.arange(-1, 2, 2, device=pairs.device)
@@ -189,6 +198,15 @@ def _is_half_on_gpu(x: Tensor) -> bool:
 
 def _is_quantized(weight: Any) -> bool:
     return type(weight).__module__.startswith("torchao.")
+
+
+def _is_int8_per_row(weight: Any) -> bool:
+    return (
+        type(weight).__name__ == "Int8Tensor"
+        and weight.act_quant_kwargs is None
+        and getattr(weight, "act_pre_scale", None) is None
+        and weight.scale.shape == (weight.qdata.shape[0], 1)
+    )
 
 
 def _is_fp8_per_row(weight: Any) -> bool:

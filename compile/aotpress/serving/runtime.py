@@ -61,9 +61,15 @@ class Binary:
                 loader = torch._C._aoti.AOTIModelPackageLoader(file.name, "model", True, 1, index)
             except RuntimeError as error:
                 raise GuardError(f"the package cannot be opened here ({summary(error)})") from error
-        lock = threading.Lock()
+        lock, thread = threading.Lock(), threading.local()
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
+            if device.type == "cuda" and not vars(thread):
+                # Kernels are launched through the driver, which a new thread has no context for until
+                # something calls the CUDA runtime.
+                thread.ready = (
+                    torch.cuda.is_current_stream_capturing() or torch.cuda.current_stream(device).query()
+                )
             try:
                 with lock:
                     return loader.boxed_run(inputs)
