@@ -68,6 +68,7 @@ def bench(
     config: Config, names: Sequence[str], source: Location | None, keep: Path | None, log: Log
 ) -> list[Figure]:
     """aotpress uses its package in `source`, if that has it. Builds are kept in `keep`, and used again."""
+    torch.compiler.reset()  # or an earlier config's graphs would serve this one's torch.compile
     prepared = subjects.prepare(config, log)
     with log.stage(f"load {config.weights} weights"):
         subject = prepared.load(detect().device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -9,29 +10,61 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from ..serving.calls import Call
 from ..serving.structure import stock_forward
-from ..timing import milliseconds
 
 _FALLBACKS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ORDERS = {"flash": _FALLBACKS, "cudnn": [SDPBackend.CUDNN_ATTENTION, *_FALLBACKS]}
-_WORTH_IT = 1.02
+_REPEATS = 5
+_WORTH_IT = 1.05
 """cuDNN prepares a plan for each new size, so it has to win by this much."""
 
 
 def fastest(module: nn.Module, call: Call) -> str | None:
     """Measured, because torch prefers cuDNN by a list of architectures that ZeroGPU's is not on."""
-
-    def run(name: str) -> None:
-        with torch.no_grad(), preferring(name):
+    with torch.no_grad():
+        with _Largest() as largest:
             call.run(stock_forward(module))
-
-    if not any(each.is_cuda for each in call.inputs()):
-        return None
-    ms = milliseconds({name: partial(run, name) for name in _ORDERS}, seconds_per_turn=0.02, turns=3)
+        if largest.attend is None:
+            return None
+        ms = {}
+        for name in _ORDERS:
+            with preferring(name):
+                ms[name] = min(_gpu_milliseconds(largest.attend) for _ in range(_REPEATS))
     return "cudnn" if ms["flash"] > _WORTH_IT * ms["cudnn"] else "flash"
 
 
 def preferring(name: str | None) -> AbstractContextManager[Any]:
     return sdpa_kernel(list(_ORDERS[name]), set_priority=True) if name else nullcontext()
+
+
+class _Largest(TorchFunctionMode):
+    """Keeps the largest call of attention on a GPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.attend: Callable[[], object] | None = None
+        self._size = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = partial(func, *args, **(kwargs or {}))
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            given = dict(zip(("query", "key"), args, strict=False)) | (kwargs or {})
+            if (
+                given["query"].is_cuda
+                and (size := given["query"].numel() * given["key"].shape[-2]) > self._size
+            ):
+                self.attend, self._size = call, size
+        return call()
+
+
+def _gpu_milliseconds(run: Callable[[], object]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    run()  # keeps the GPU busy while the timed call is launched
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))

@@ -17,16 +17,20 @@ from unittest import mock
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
 from torch._inductor.choices import InductorChoices
+from torch._inductor.dependencies import MemoryDep
 from torch._inductor.package.package import package_aoti
 from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from ..config import suggestion
 from ..environment import Environment
 from ..errors import BuildError, ConfigError
 
 MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
-_LONGEST_ROW = 16384
+_LONGEST_ROW = 4096
+_HUGE_GRAPH = 3000
+"""Nodes. g++ takes minutes to optimise a function that launches this many, and gains nothing."""
 
 
 def inductor_options(environment: Environment, extra: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,6 +58,8 @@ def generate(
     """Generates and tunes the kernels, which needs the GPU. The future builds the C++ and writes `file`."""
     scratch, commands = Path(tempfile.mkdtemp(prefix="aotpress-")), _Commands()
     options = {**options, "aot_inductor.package": True, "aot_inductor.output_path": str(scratch)}
+    if len(exported.graph.nodes) > _HUGE_GRAPH:
+        options = {"aot_inductor.compile_wrapper_opt_level": "O0", **options}
     try:
         with _portable(environment), V.set_choices_handler(_WholeRows()), commands.postponed():
             files: Any = torch._inductor.aot_compile(
@@ -81,9 +87,14 @@ class _WholeRows(InductorChoices):
 
     @staticmethod
     def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
+        reads = (read for node in features.scheduler_nodes() for read in node.read_writes.reads)
         return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction) or (
             features.get_reduction_hint() is ReductionHint.INNER
             and V.graph.sizevars.statically_known_leq(features.reduction_numel, _LONGEST_ROW)
+            # A row that is gathered, and not read straight through, spills and runs 20 times slower.
+            and not any(
+                isinstance(each, MemoryDep) and each.index.has(FloorDiv, ModularIndexing) for each in reads
+            )
         )
 
 

@@ -6,6 +6,7 @@ A rewrite may look back at how its argument was made. What it makes unnecessary 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 _FP8 = torch.float8_e4m3fn
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Rewrites(TorchFunctionMode):
         result = rewrite(*args, **kwargs) if rewrite else None
         if result is None:
             result = func(*args, **kwargs)
-        if name in ("linear", "cat", "view_as_complex", "unbind", "neg") and not is_in_place:
+        if name in ("linear", "gelu", "cat", "view_as_complex", "unbind", "neg") and not is_in_place:
             self._remember(result, name, args, kwargs)
         return result
 
@@ -121,6 +123,10 @@ class Rewrites(TorchFunctionMode):
             bias, rows.reshape(-1, rows.shape[-1]), weight.t(), use_gelu=True
         ).view(x.shape)
 
+    def _rewrite_dropout(self, x: Tensor, *_: Any, training: bool = True, **__: Any) -> Tensor | None:
+        """Switched off, it would only hide where its input came from."""
+        return None if training else x
+
     def _rewrite_linear(self, x: Tensor, weight: Any = None, bias: Tensor | None = None) -> Tensor | None:
         """A product with a concatenation is the sum of the products with its parts, which need no copying."""
         parts = self._parts(x)
@@ -158,8 +164,8 @@ class Rewrites(TorchFunctionMode):
         key = (id(x), x._version, floor)
         if key not in self._fp8_rows:
             largest = torch.finfo(_FP8).max
-            rows = x.reshape(-1, x.shape[-1]).float()
-            scale = rows.abs().amax(-1, keepdim=True).clamp(min=floor) / largest
+            rows, ceiling = self._rows_and_ceiling(x)
+            scale = ceiling.clamp(min=floor) / largest
             self._fp8_rows[key] = (x, (rows * scale.reciprocal()).clamp(-largest, largest).to(_FP8), scale)
         _, rows, scale = self._fp8_rows[key]
         product = torch._scaled_mm(
@@ -172,6 +178,27 @@ class Rewrites(TorchFunctionMode):
             use_fast_accum=weight.mm_config.use_fast_accum,
         )
         return product.view(*x.shape[:-1], -1)
+
+    def _rows_and_ceiling(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`x` as float32 rows, and for each a number that none of its magnitudes exceeds."""
+        gelu = self._origin(x, "gelu")
+        if not gelu or gelu.kwargs.get("approximate") != "tanh":
+            rows = x.reshape(-1, x.shape[-1]).float()
+            return rows, rows.abs().amax(-1, keepdim=True)
+        # GELU lies between -0.171 and its input, so the pass for the maximum need not compute it. The
+        # other pass does, as a sigmoid, which a GPU has an instruction for.
+        before = gelu.args[0].reshape(-1, x.shape[-1]).float()
+        rows = before * torch.sigmoid(before * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * before * before))
+        return rows, before.amax(-1, keepdim=True).clamp(min=0.171)
+
+    # Convolutions
+
+    def _rewrite_conv2d(self, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        """Inductor makes convolutions channels-last for tensor cores, but not those of a backward pass."""
+        if not (x.is_cuda and x.requires_grad and x.ndim == 4):
+            return None
+        x, weight = (each.contiguous(memory_format=torch.channels_last) for each in (x, weight))
+        return F.conv2d(x, weight, *args, **kwargs)
 
 
 def _product(x: Tensor, weight: Tensor, columns: slice, bias: Tensor | None) -> Tensor:
