@@ -67,3 +67,13 @@ def test_a_known_family_gets_its_configs_axes():
     seen = capture(find_targets(pipe, None), [lambda: pipe("a", height=32, width=32, num_inference_steps=1)])
     (axis,) = family_axes(pipe, [record.call for record in seen.records]).values()
     assert (axis.dims[0], axis.range) == ("hidden_states[1]", (64, 16384))
+
+
+@pytest.mark.cuda
+def test_float8_quantises_in_place_and_runs_compiled():
+    model, call = toys.stack(dtype=torch.bfloat16), toys.inputs(tokens=32, dtype=torch.bfloat16)
+    expected = model(*call)
+    aotpress.optimize_pipeline_(model, *call, enable_float8=True, fail_silently=False)
+    assert type(model.blocks[0].up.weight).__name__ == "Float8Tensor"
+    assert (model(*call) - expected).norm() < 0.05 * expected.norm()
+    assert report(model.blocks[0]).compiled_calls == 3

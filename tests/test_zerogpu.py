@@ -18,6 +18,25 @@ results = list(workflow.run(configs, open_store(sys.argv[1]), events.append, run
 print(json.dumps({"results": [(each.status, each.error) for each in results], "log": list(map(str, events))}))
 """
 
+INFERENCE_SPACE = """
+import json, sys, torch, aotpress
+device = "cuda" if os.path.exists("/dev/nvidiactl") else "cpu"
+pipe = aotpress.from_config("tiny-flux", device="cpu").to(device)
+report = aotpress.load(pipe, sys.argv[1], strict=True)
+
+def picture():
+    size = dict(height=32, width=48, max_sequence_length=16, num_inference_steps=2, output_type="latent")
+    return pipe("a", generator=torch.Generator().manual_seed(0), **size).images
+
+@spaces.GPU
+def infer():
+    compiled = picture()
+    aotpress.unload(pipe)
+    return report.compiled_calls, float((compiled - picture()).abs().max())
+
+print(json.dumps(infer()))
+"""
+
 
 @pytest.fixture
 def variables(tmp_path):
@@ -47,3 +66,10 @@ def test_the_real_worker_builds_streams_and_reports_failures(tmp_path, variables
     assert any(line.startswith("[fine] verified: maxdiff") for line in report["log"])
     asked = [request.query for request in scheduler.requests if request.path == "/schedule"]
     assert [query["gpuSize"] for query in asked] == [["xlarge"], ["large"]]
+
+    with FakeScheduler() as scheduler:
+        space = python("-c", PREAMBLE + INFERENCE_SPACE, tmp_path / "store", **scheduler.variables)
+    assert space.returncode == 0, space.stderr
+    calls, maxdiff = json.loads(space.stdout.splitlines()[-1])
+    assert calls == 4
+    assert maxdiff < 1e-3

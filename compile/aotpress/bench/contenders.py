@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from ..build import build
 from ..compiler.axes import dynamic_dims
-from ..compiler.capture import Kind, capture
+from ..compiler.capture import Kind, capture, first_call
 from ..config import Config
 from ..environment import detect
 from ..errors import BuildError
 from ..events import Log
+from ..serving.calls import Call
 from ..serving.loader import load
 from ..store import Location
 from ..subjects.base import Subject
@@ -75,17 +78,15 @@ class Spaces(Eager):
         import spaces
 
         for index, kind in enumerate(self._kinds(entry)):
-            record = next(iter(kind.first.values()))
-            call = record.call.with_tensors(
-                {path: each.clone() for path, each in record.call.tensors.items()}
-            )
+            module = next(iter(kind.first.values())).module
+            args, kwargs = tree_map_only(torch.Tensor, torch.clone, first_call(module, entry.step))
+            call = Call.bind(inspect.signature(module.forward), args, kwargs)
             shapes: Any = torch.export.ShapesCollection()
             places = [each.place for each in dynamic_dims([call], entry.config.axes)]
             for path, tensor in call.tensors.items():
                 shapes[tensor] = {dim: torch.export.Dim.AUTO for name, dim in places if name == path}
-            args, kwargs = call.run(lambda *args, **kwargs: (args, kwargs))
             with torch.no_grad():
-                exported = torch.export.export(record.module, args, kwargs, dynamic_shapes=shapes)
+                exported = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
                 spaces.aoti_compile_and_save(entry.folder / str(index), exported, self.flags)
 
     def attach(self, entry: Entry) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from torch import nn
 from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
 from .. import subjects
-from ..compiler.capture import capture
+from ..compiler.capture import capture, first_call
 from ..compiler.precision import quantized
 from ..compiler.targets import find_targets
 from ..config import Config, read_config
@@ -93,7 +92,8 @@ class Race:
         )
         self._targets = find_targets(subject.model, config.targets)
         self._denoiser = named_modules(subject.model)[next(iter(self._targets)).partition(".")[0]]
-        self.step = _first_step(subject, self._denoiser)
+        args, kwargs = first_call(self._denoiser, subject.examples(seed=0)[0])
+        self.step = torch.no_grad()(lambda: self._denoiser(*args, **kwargs))
         self._expected = self.step()
         self._lanes: dict[str, _Lane] = {}
         self._originals: Originals = {}
@@ -212,21 +212,3 @@ class Race:
 
 def _fp8_layers(lane: _Lane) -> list[nn.Linear]:
     return [layer for layer, weight in lane.weights.items() if type(weight).__name__ == "Float8Tensor"]
-
-
-class _Seen(BaseException):
-    """Ends an example early."""
-
-
-def _first_step(subject: Subject, denoiser: nn.Module) -> Callable[[], object]:
-    """The denoiser's first call in the first example, ready to be made again."""
-    calls = []
-
-    def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls.append((args, kwargs))
-        raise _Seen
-
-    with denoiser.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Seen):
-        subject.examples(seed=0)[0]()
-    args, kwargs = calls[0]
-    return torch.no_grad()(lambda: denoiser(*args, **kwargs))

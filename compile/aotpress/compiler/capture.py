@@ -95,6 +95,19 @@ def capture(
     return found
 
 
+def first_call(module: nn.Module, example: Example) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments, as they were spelt. The example ends there."""
+    calls = []
+
+    def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append((args, kwargs))
+        raise _Enough
+
+    with module.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Enough):
+        example()
+    return calls[0]
+
+
 class _Recorder(StandIn):
     """Stands where the guard will stand, and so sees just what the guard will see."""
 

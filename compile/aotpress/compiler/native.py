@@ -58,10 +58,12 @@ def generate(
     """Generates and tunes the kernels, which needs the GPU. The future builds the C++ and writes `file`."""
     scratch, commands = Path(tempfile.mkdtemp(prefix="aotpress-")), _Commands()
     options = {**options, "aot_inductor.package": True, "aot_inductor.output_path": str(scratch)}
-    if len(exported.graph.nodes) > _HUGE_GRAPH:
+    is_huge = len(exported.graph.nodes) > _HUGE_GRAPH
+    choices = InductorChoices() if is_huge else _WholeRows()  # which was measured on transformer blocks only
+    if is_huge:
         options = {"aot_inductor.compile_wrapper_opt_level": "O0", **options}
     try:
-        with _portable(environment), V.set_choices_handler(_WholeRows()), commands.postponed():
+        with _portable(environment), V.set_choices_handler(choices), commands.postponed():
             files: Any = torch._inductor.aot_compile(
                 exported.module(), *exported.example_inputs, options=options
             )
