@@ -6,6 +6,8 @@ import pytest
 
 from aotpress import workflow
 from aotpress.config import read_config
+from aotpress.environment import Environment
+from aotpress.estimate import gpu_seconds
 from aotpress.store import open_store
 from fake_hub import READER, WRITER
 from loopback import Reply
@@ -95,6 +97,9 @@ def test_random_weights_neither_satisfy_nor_replace_real_ones(run, config, tmp_p
             {},
             "cannot read the picture 'gone.png'",
         ),
+        ("[[examples]]\nheight = '32'", {}, "`height` takes a number"),
+        ("[inductor]\nmax_autotun = true", {}, "Did you mean `max_autotune`?"),
+        ("[components.va]\ndtype = 'fp32'", {}, "takes no `va`. Did you mean `vae`?"),
         ("", {"CXX": "/no/compiler"}, "no working C++ compiler named /no/compiler. Install one"),
         ("", {"HF_TOKEN": READER}, "Cannot create the dataset repo me/packages: the Hub answered 403"),
     ],
@@ -116,3 +121,32 @@ def test_a_failed_upload_costs_no_second_build(run, config, runner, hub):
     hub.intercept = None
     assert run(config())[0].status == "published"
     assert len(runner.orders) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "architecture", "toolkit", "message"),
+    [
+        ("", "sm90", False, "no CUDA headers in"),
+        ("quantize = 'fp8'", "sm80", True, "FP8 needs a GPU of architecture sm89"),
+    ],
+)
+def test_a_gpu_machine_that_falls_short_is_refused_beforehand(
+    run, config, runner, tmp_path, monkeypatch, text, architecture, toolkit, message
+):
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include" / ("cuda_runtime.h" if toolkit else "other.h")).touch()
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    gpu = Environment(torch="2.11.0", cuda="13.0", architecture=architecture, hardware="a GPU")
+    monkeypatch.setattr(workflow, "expected", lambda: gpu)
+    assert message in run(config(text))[0].error
+    assert runner.orders == []
+
+
+def test_the_gpu_time_asked_for_follows_the_last_build(config, toy_package):
+    mine = config("[gpu]\nseconds = 500")
+    gpu = Environment(torch="2.10.0", cuda="12.8", architecture="sm120", hardware="a GPU")
+    last = toy_package[1].model_copy(update=dict(mine.recipe(), environment=gpu, gpu_seconds=80))
+    assert gpu_seconds(mine, mine.recipe(), []) == 500
+    assert gpu_seconds(mine, mine.recipe(), [last]) == 120
+    assert gpu_seconds(mine, mine.recipe(max_autotune=True), [last]) == 480
+    assert gpu_seconds(mine, mine.recipe(), [last.model_copy(update={"config_hash": "another"})]) == 500

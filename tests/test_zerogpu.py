@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fake_zerogpu import PREAMBLE, FakeScheduler
+from loopback import Reply
 from processes import python
 
 SPACE = """
@@ -73,3 +74,22 @@ def test_the_real_worker_builds_streams_and_reports_failures(tmp_path, variables
     calls, maxdiff = json.loads(space.stdout.splitlines()[-1])
     assert calls == 4
     assert maxdiff < 1e-3
+
+
+def test_what_zerogpu_refuses_is_said_plainly(tmp_path, variables):
+    refusals = {
+        "quota is used up": Reply(429, {"left": 1, "wait": 3600}),
+        "does not grant this much time": Reply(429, {"left": 1, "wait": -1}),
+        "no free GPU": Reply(503),
+        "token has expired": Reply(401),
+    }
+    with FakeScheduler() as scheduler:
+        replies = iter(refusals.values())
+        scheduler.intercept = lambda request: next(replies) if request.path == "/schedule" else None
+        space = python(
+            "-c", PREAMBLE + SPACE, tmp_path, *["tiny-flux"] * 4, **scheduler.variables, **variables
+        )
+    results = json.loads(space.stdout.splitlines()[-1])["results"]
+    for message, (status, error) in zip(refusals, results, strict=True):
+        assert status == "failed"
+        assert message in error

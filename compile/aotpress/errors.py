@@ -21,15 +21,6 @@ class SetupError(BuildError):
     """This machine lacks something that the build needs."""
 
 
-class NoGpuError(BuildError):
-    """ZeroGPU grants no GPU for now, to this config or to the next."""
-
-
-class Cancelled(BuildError):
-    def __init__(self) -> None:
-        super().__init__("Cancelled. What was published before stays.")
-
-
 class GateError(BuildError):
     """A compiled graph does not compute what eager computes."""
 

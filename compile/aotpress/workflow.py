@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from . import doctor, manifest
 from .environment import Environment, cache_folder, expected, on_zerogpu
-from .errors import BuildError, Cancelled, NoGpuError, StoreError
+from .errors import BuildError, StoreError
 from .estimate import gpu_seconds
 from .events import Listener, Log
 from .manifest import DamagedError, Manifest, NewerFormatError, Recipe, digest
@@ -53,8 +53,6 @@ class Result:
     manifest: Manifest | None = None
     location: str | None = None
     """The package's folder, or the URL of the commit."""
-    stops: bool = False
-    """Whether the failure would hit the next config too."""
 
 
 def state(recipe: Recipe, snapshot: Snapshot | None, environment: Environment) -> State:
@@ -95,9 +93,7 @@ def run(
             prepare = partial(_prepare, config, recipe, runner, force, log)
             result = deliver(recipe, expected(), prepare, store, force, log)
         except Exception as error:  # noqa: BLE001  One config's failure must not stop the others.
-            result = Result(
-                config.name, "failed", log.failure(error), stops=isinstance(error, NoGpuError | Cancelled)
-            )
+            result = Result(config.name, "failed", log.failure(error))
         yield result
 
 

@@ -118,9 +118,12 @@ class Compiler:
         name = self._unused_name(kind.module_class)
         module, calls = records[0].module, [record.call for record in records]
         backend, files = attention.fastest(module, calls[0]), {}
+        autograd = differentiates(module, calls[0])
+        if autograd and backend:
+            backend = "flash"  # the measurement says nothing about a backward pass
         with attention.preferring(backend):
             with self._log.stage(f"export {name}"):
-                program = self._export(module, calls)
+                program = self._export(module, calls, autograd)
             for suffix, options in self._variants.items():
                 with self._log.stage(f"compile {name}{' with max_autotune' * bool(suffix)}"):
                     file = self._folder / f"{name}{suffix}.pt2"
@@ -182,10 +185,10 @@ class Compiler:
         )
         return faster
 
-    def _export(self, module: nn.Module, calls: Sequence[Call]) -> Program:
+    def _export(self, module: nn.Module, calls: Sequence[Call], autograd: bool) -> Program:
         dims = dynamic_dims(calls, self._axes)
         declared = [each.place for each in dims if each.declared]
-        if differentiates(module, calls[0]):
+        if autograd:
             if declared:
                 raise BuildError("it runs autograd, which is traced at fixed sizes. Remove `axes`.")
             return Program(module, calls[0], (), autograd=True)

@@ -30,7 +30,7 @@ from ..errors import BuildError, ConfigError
 MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
 _LONGEST_ROW = 4096
 _HUGE_GRAPH = 3000
-"""Nodes. g++ takes minutes to optimise a function that launches this many, and gains nothing."""
+"""Nodes. The C++ that launches this many is not optimised, to keep its build short."""
 
 
 def inductor_options(environment: Environment, extra: Mapping[str, Any]) -> dict[str, Any]:

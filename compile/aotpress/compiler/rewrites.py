@@ -191,15 +191,6 @@ class Rewrites(TorchFunctionMode):
         rows = before * torch.sigmoid(before * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * before * before))
         return rows, before.amax(-1, keepdim=True).clamp(min=0.171)
 
-    # Convolutions
-
-    def _rewrite_conv2d(self, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        """Inductor makes convolutions channels-last for tensor cores, but not those of a backward pass."""
-        if not (x.is_cuda and x.requires_grad and x.ndim == 4):
-            return None
-        x, weight = (each.contiguous(memory_format=torch.channels_last) for each in (x, weight))
-        return F.conv2d(x, weight, *args, **kwargs)
-
 
 def _product(x: Tensor, weight: Tensor, columns: slice, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight[:, columns], bias)

@@ -76,6 +76,10 @@ def _parsed(text: str, label: str) -> dict[str, Any]:
     except ValueError as error:
         curly = re.search("=\\s*[\u2018\u201c]", text)
         cure = " Replace its curly quotes with straight ones." if curly else ""
+        if text.lstrip().startswith("```"):
+            cure = " Remove the ``` lines around it."
+        elif not curly and "\u00a0" in text:
+            cure = " Replace its non-breaking spaces with plain ones."
         raise ConfigError(f"{label} is not valid TOML: {error}.{cure}") from None
 
 

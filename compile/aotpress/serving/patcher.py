@@ -72,7 +72,7 @@ class Patcher:
         try:
             require_support(rules, manifest.environment)
             binaries = [Binary(fetch(graph.file), graph.sha256, manifest.environment) for graph, _ in fitting]
-        except (StoreError, SetupError) as error:
+        except (StoreError, SetupError, OSError) as error:
             self.reasons.append(f"{manifest.folder}: {error}")
             return
         for (graph, paths), binary in zip(fitting, binaries, strict=True):

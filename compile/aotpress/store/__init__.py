@@ -14,14 +14,11 @@ __all__ = ["Location", "Package", "Snapshot", "Store", "UnreachableError", "open
 Location = str | os.PathLike[str]
 
 
-def open_store(location: Location | None = None, token: str | None = None, private: bool = False) -> Store:
-    """With `private`, a repo is created private, and a public one is not written to."""
+def open_store(location: Location | None = None, token: str | None = None) -> Store:
     location = location or os.environ.get("AOTI_DATASET_REPO", "").strip() or "./packages"
     if is_folder(location):
         return FolderStore(Path(location))
 
     from .hub import HubStore
 
-    return HubStore(
-        str(location), token, private or os.environ.get("AOTPRESS_PRIVATE", "").lower() in ("1", "true")
-    )
+    return HubStore(str(location), token)

@@ -31,7 +31,6 @@ class Snapshot:
     """From a file's path in the store to a local copy."""
     keep: Callable[[], None] = lambda: None
     """Makes what has been fetched the fallback for when the store cannot be reached."""
-    private: bool = False
 
     def manifest(self, name: str, variant: str) -> Manifest | None:
         if (name, variant) not in self.packages:

@@ -24,22 +24,21 @@ T = TypeVar("T")
 
 
 class HubStore:
-    def __init__(self, location: str, token: str | None = None, private: bool = False) -> None:
+    def __init__(self, location: str, token: str | None = None) -> None:
         repo = parse_repo(location)
         if repo is None or repo.kind == "space":
             raise ConfigError(
                 f"{redact(location)!r} is neither a Hub repo nor a folder. Write a dataset repo as "
                 "owner/name, a model repo as models/owner/name, and start a folder with ./ or /."
             )
-        self.repo = repo.id
-        self.kind = repo.kind or "dataset"
+        self._repo = repo.id
+        self._kind = repo.kind or "dataset"
         self._revision = repo.revision
         self._token = token
-        self._private = private
         self._api = HfApi(token=token, library_name="aotpress")
 
     def __str__(self) -> str:
-        return self.repo if self.kind == "dataset" else f"models/{self.repo}"
+        return self._repo if self._kind == "dataset" else f"models/{self._repo}"
 
     def snapshot(self, revision: str | None = None) -> Snapshot | None:
         def look() -> Any:
@@ -54,7 +53,7 @@ class HubStore:
         if (info := self._ask("read", look)) is None:
             return None
         keep = partial(self._keep, revision, info.sha)
-        return Snapshot(packages_in(_files(info)), partial(self._fetch, info.sha), keep, bool(info.private))
+        return Snapshot(packages_in(_files(info)), partial(self._fetch, info.sha), keep)
 
     def kept(self, revision: str | None) -> Snapshot | None:
         try:
@@ -65,7 +64,7 @@ class HubStore:
     def check_writable(self) -> None:
         def check() -> None:
             try:
-                self._api.auth_check(self.repo, repo_type=self.kind, write=True)
+                self._api.auth_check(self._repo, repo_type=self._kind, write=True)
             except RepositoryNotFoundError as error:
                 if error.response.status_code != 404:  # a missing repo is for `create` to judge
                     raise
@@ -79,22 +78,11 @@ class HubStore:
                 f"Publishing to {self} needs write access, and there is no token. {requests.TOKEN_CURE}"
             )
         self._ask("write to", check)
-        if self._private and (now := self.snapshot()) and not now.private:
-            raise StoreError(f"{self} is public. Make it private in its settings, or choose another repo.")
 
     def create(self) -> None:
-        self._ask(
-            "create",
-            partial(
-                self._api.create_repo,
-                self.repo,
-                repo_type=self.kind,
-                private=self._private or None,
-                exist_ok=True,
-            ),
-        )
+        self._ask("create", partial(self._api.create_repo, self._repo, repo_type=self._kind, exist_ok=True))
         # `exist_ok` hides a refusal.
-        self._ask("write to", partial(self._api.auth_check, self.repo, repo_type=self.kind, write=True))
+        self._ask("write to", partial(self._api.auth_check, self._repo, repo_type=self._kind, write=True))
 
     def publish(self, package: Path, built: Manifest) -> str:
         self.create()
@@ -115,14 +103,14 @@ class HubStore:
 
         text = self._fetch(head.sha, card.FILE).read_bytes() if card.FILE in files else None
         commit = self._api.create_commit(
-            self.repo,
+            self._repo,
             [
                 *(CommitOperationAdd(path, source) for path, source in new.items()),
                 *(CommitOperationDelete(path) for path in outdated),
                 CommitOperationAdd(card.FILE, card.updated(text, built, str(self))),
             ],
             commit_message=f"Publish {built.folder}",
-            repo_type=self.kind,
+            repo_type=self._kind,
             parent_commit=head.sha,
         )
         return commit.commit_url
@@ -137,7 +125,7 @@ class HubStore:
     def _info(self, revision: str | None) -> Any:
         """One request, however many files the repo has."""
         return self._api.repo_info(
-            self.repo, repo_type=self.kind, revision=revision, timeout=requests.timeout()
+            self._repo, repo_type=self._kind, revision=revision, timeout=requests.timeout()
         )
 
     def _fetch(self, commit: str, path: str) -> Path:
@@ -148,11 +136,11 @@ class HubStore:
                 path.endswith(f"/{manifest.FILE}")
                 and not (self._cache / "snapshots" / commit / path).exists()
             ):
-                url = hf_hub_url(self.repo, path, repo_type=self.kind, revision=commit)
+                url = hf_hub_url(self._repo, path, repo_type=self._kind, revision=commit)
                 manifest.require_small(
                     path, self._api.get_hf_file_metadata(url=url, timeout=requests.timeout()).size or 0
                 )
-            return Path(self._api.hf_hub_download(self.repo, path, repo_type=self.kind, revision=commit))
+            return Path(self._api.hf_hub_download(self._repo, path, repo_type=self._kind, revision=commit))
 
         return self._ask(f"download {path} from", download)
 
@@ -166,16 +154,16 @@ class HubStore:
 
     @property
     def _cache(self) -> Path:
-        return Path(constants.HF_HUB_CACHE, f"{self.kind}s--{self.repo.replace('/', '--')}")
+        return Path(constants.HF_HUB_CACHE, f"{self._kind}s--{self._repo.replace('/', '--')}")
 
     def _url(self, commit: str) -> str:
-        return f"{self._api.endpoint}/{'datasets/' * (self.kind == 'dataset')}{self.repo}/commit/{commit}"
+        return f"{self._api.endpoint}/{'datasets/' * (self._kind == 'dataset')}{self._repo}/commit/{commit}"
 
     def _has_token(self) -> bool:
         return bool(self._token or get_token())
 
     def _ask(self, action: str, request: Callable[[], T]) -> T:
-        return requests.ask(f"{action} the {self.kind} repo {self.repo}", request)
+        return requests.ask(f"{action} the {self._kind} repo {self._repo}", request)
 
 
 def _files(info: Any) -> list[str]:

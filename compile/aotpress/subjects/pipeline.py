@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -142,8 +143,17 @@ def _pipeline_class(name: object, config: Config) -> Any:
         _require_known(
             example, [each.name for each in parameters if each.kind is not each.VAR_KEYWORD], cls, config
         )
+        _require_numbers(example, {each.name: each for each in parameters}, config)
         arguments(example, config, "cpu")
     return cls
+
+
+def _require_numbers(example: Arguments, parameters: dict[str, inspect.Parameter], config: Config) -> None:
+    for name, value in example.items():
+        if isinstance(value, str) and re.fullmatch(
+            r"(<class ')?(int|float)('>| \| None)?", str(parameters[name].annotation)
+        ):
+            raise ConfigError(f"{config.name}: `{name}` takes a number. Write it without quotes.")
 
 
 def _require_known(names: Collection[str], known: Collection[str], cls: type, config: Config) -> None:

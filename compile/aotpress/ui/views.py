@@ -49,6 +49,8 @@ def verdict(result: Result, store: Store) -> str:
             figures["samples"] = (
                 "identical" if built.samples.psnr is None else f"{built.samples.psnr:.1f} dB PSNR"
             )
+        if built.slower_than_eager:
+            parts.append('<p class="cause">This package is slower than eager.</p>')
         cells = (f"<div><dt>{key}</dt><dd>{value}</dd></div>" for key, value in figures.items())
         parts.append(f"<dl>{''.join(cells)}</dl>")
         snippet = f"aotpress.load(pipe, {str(store)!r}, name={result.name!r})"

@@ -1,4 +1,4 @@
-"""Builds run in a process of their own, so that a crash costs one config and a cancel frees the GPU."""
+"""Builds run in a process of their own, so that a crash costs one config and each gets an empty GPU."""
 
 from .runner import Runner, call_once
 

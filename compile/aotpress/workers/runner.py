@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Generator
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
 from ..environment import expected, on_zerogpu, remember
-from ..errors import BuildError, Cancelled
+from ..errors import BuildError
 from ..events import Event, Log
 from ..manifest import Manifest
 from . import local
@@ -23,8 +22,6 @@ class Runner:
     """Make it at start-up: ZeroGPU refuses a Space that has no GPU function by then."""
 
     def __init__(self) -> None:
-        self.cancel = threading.Event()
-        """Ends the build that is running, and refuses further ones until it is cleared."""
         self._workers = dict.fromkeys(("large", "xlarge"), local.run)
         if on_zerogpu():
             from .zerogpu import on_gpu
@@ -33,9 +30,7 @@ class Runner:
                 self._workers[size] = on_gpu(stream_order, size=size, duration=lambda order: order.seconds)
 
     def __call__(self, order: Order, log: Log) -> Manifest | None:
-        if self.cancel.is_set():
-            raise Cancelled
-        return _relay(self._workers[order.source.config.gpu.size](order), log, self.cancel)
+        return _relay(self._workers[order.source.config.gpu.size](order), log)
 
 
 def call_once(task: Task, duration: int, log: Log) -> Manifest | None:
@@ -44,10 +39,10 @@ def call_once(task: Task, duration: int, log: Log) -> Manifest | None:
         return task(log)
     from .zerogpu import on_gpu
 
-    return _relay(on_gpu(partial(stream, task, log.name), duration=duration)(), log, threading.Event())
+    return _relay(on_gpu(partial(stream, task, log.name), duration=duration)(), log)
 
 
-def _relay(messages: Generator[Message], log: Log, cancel: threading.Event) -> Manifest | None:
+def _relay(messages: Generator[Message], log: Log) -> Manifest | None:
     with closing(messages):  # which ends the worker
         for message in messages:
             match message:
@@ -61,6 +56,4 @@ def _relay(messages: Generator[Message], log: Log, cancel: threading.Event) -> M
                     if found.variant != expected().variant:
                         log.warning(f"expected {expected().variant}, but the worker is {found.variant}")
                     remember(found)
-            if cancel.is_set():
-                raise Cancelled
     raise BuildError("The worker ended without a result. Try again.")

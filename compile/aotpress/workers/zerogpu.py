@@ -11,26 +11,19 @@ import gradio
 import psutil
 import spaces
 
-from ..errors import BuildError, NoGpuError
+from ..errors import BuildError
 from .messages import Hello, Message, Outcome
 
-_GO_ON = "What is published stays, and the next run goes on from here."
 _REFUSALS = {
-    "larger than the maximum": (
-        "ZeroGPU does not grant this much time at once. Lower `seconds` under [gpu], or use `aotpress jobs`."
-    ),
+    "larger than the maximum": "ZeroGPU does not grant this much time at once. Lower `seconds` under [gpu].",
     "aborted": (
         "The GPU worker was killed: it ran out of time or of memory, or it crashed. "
         "Raise `seconds` or `size` under [gpu], and try again."
     ),
-}
-"""By a phrase of what `spaces` says. These concern one config."""
-_STOPS = {
-    "Expired": "The request's ZeroGPU token has expired. Press the button again.",
+    "Expired": "The request's ZeroGPU token has expired. Start the build again.",
     "No GPU was available": "ZeroGPU has no free GPU right now. Try again in a few minutes.",
-    "": "The ZeroGPU quota is used up. Wait for it to refill, or build with `aotpress jobs`.",
 }
-"""These would hit the next config too."""
+"""By a phrase of what `spaces` says."""
 
 
 def on_gpu(stream: Callable[..., Iterator[Message]], **request: Any) -> Callable[..., Generator[Message]]:
@@ -67,10 +60,9 @@ def _explained(error: gradio.Error) -> BuildError:
     for phrase, text in _REFUSALS.items():
         if phrase in said:
             return BuildError(text)
-    if "worker" in error.title:
-        return BuildError(f"The GPU worker failed to start ({said}). Try again.")
-    text = next(text for phrase, text in _STOPS.items() if phrase in said)
-    return NoGpuError(f"{text} {_GO_ON} ZeroGPU said: {said}")
+    if "quota" in error.title:
+        return BuildError("The ZeroGPU quota is used up. Try again when it has refilled.")
+    return BuildError(f"{error.title}: {said}. Try again.")
 
 
 def _end(pid: int) -> None:
