@@ -33,7 +33,18 @@ def main(reference, source, arguments):
     compiled = pixels()
     with forwards_replaced(dict.fromkeys(named_modules(subject.model).values())):
         eager = pixels()  # afterwards, because loading may have quantised the model
-    print(json.dumps({**vars(report), "maxdiff": np.abs(eager - compiled).max(), "contrast": eager.std()}))
+    guards = [named_modules(subject.model)[path].forward for path in report.patched]
+    trials = sum(len(candidate.trials) for guard in guards for candidate in guard.candidates)
+    print(
+        json.dumps(
+            {
+                **vars(report),
+                "trials": trials,
+                "maxdiff": np.abs(eager - compiled).max(),
+                "contrast": eager.std(),
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -11,43 +11,36 @@ import toys
 from aotpress.compiler import graphs
 from processes import cli
 
-ONE_KIND = "extends = 'tiny-flux'\ntargets = ['transformer.norm_out']\naxes = {}"
+ONE_KIND = """
+extends = "tiny-flux"
+targets = ["transformer.norm_out"]
+axes = {}
+inductor = { aot_inductor.precompile_headers = false }
+"""
 
 
-def compiler(folder, action):
-    """A g++ that does `action` the first time that it is given a graph's code."""
-    script = folder / "g++"
-    script.write_text(
-        f"""#!/bin/sh
-        case "$*" in *.wrapper.cpp*) mkdir {folder}/once 2>/dev/null && {{ {action}; }};; esac
-        exec {shutil.which("g++")} "$@"
-        """
-    )
-    script.chmod(0o755)
-    return script
+COMPILER = """#!/bin/sh
+case "$*" in *.wrapper.cpp*)
+    mkdir {folder}/first 2>/dev/null && kill -KILL $PPID && exit
+    mkdir {folder}/second 2>/dev/null && echo 'internal compiler error' >&2 && exit 4;;
+esac
+exec {real} "$@"
+"""
 
 
-@pytest.mark.parametrize(
-    ("action", "cause"),
-    [
-        ("kill -KILL $PPID", "was killed, as happens when memory runs out"),
-        (
-            "echo 'internal compiler error: Segmentation fault' >&2; exit 4",
-            "status 4: internal compiler error",
-        ),
-    ],
-    ids=["the build is killed", "the compiler crashes"],
-)
-def test_a_crash_fails_that_config_alone(tmp_path, action, cause):
-    for name in ("first", "second"):
-        (tmp_path / f"{name}.toml").write_text(ONE_KIND)
-    files = (tmp_path / "first.toml", tmp_path / "second.toml")
-    process = cli("build", *files, "--to", tmp_path / "store", "--json", CXX=compiler(tmp_path, action))
-    first, second = json.loads(process.stdout)
-    assert (process.returncode, first["status"], second["status"]) == (1, "failed", "published")
-    assert cause in first["error"]
-    assert cause in process.stderr
-    assert [path.name for path in (tmp_path / "store").glob("*/")] == ["second"]
+def test_a_killed_build_and_a_crashed_compiler_each_fail_one_config(tmp_path):
+    (compiler := tmp_path / "g++").write_text(COMPILER.format(folder=tmp_path, real=shutil.which("g++")))
+    compiler.chmod(0o755)
+    files = [tmp_path / f"{name}.toml" for name in ("killed", "crashed", "fine")]
+    for file in files:
+        file.write_text(ONE_KIND)
+    process = cli("build", *files, "--to", tmp_path / "store", "--json", CXX=compiler)
+    killed, crashed, fine = json.loads(process.stdout)
+    assert (process.returncode, fine["status"]) == (1, "published")
+    assert "was killed, as happens when memory runs out" in killed["error"]
+    assert "status 4: internal compiler error" in crashed["error"]
+    assert all(each["error"] in process.stderr for each in (killed, crashed))
+    assert [path.name for path in (tmp_path / "store").glob("*/")] == ["fine"]
 
 
 def test_running_out_of_memory_names_the_cure(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from operator import is_
 from pathlib import Path
@@ -29,8 +29,8 @@ class Code:
         self._classes = list(classes)
         self._functions = list(functions)
         self._globals: dict[tuple[int, str], dict[str, Any]] = {}
-        methods = [each for cls in self._classes for name, each in vars(cls).items() if name != "__init__"]
-        for function in (*self._functions, *methods):
+        self._followed: dict[FunctionType, int] = {}
+        for function in (*self._functions, *_running(self._classes)):
             self._follow(function, _DEPTH)
         self._namespaces = list(self._globals.values())
         self._names = [name for _, name in self._globals]
@@ -57,26 +57,43 @@ class Code:
         return digest(sorted(set(parts)))
 
     def _follow(self, function: Any, depth: int) -> None:
-        function = (
-            getattr(function, "__func__", function)
-            if isinstance(function, staticmethod | classmethod)
-            else function
-        )
-        if not isinstance(function, FunctionType) or not isinstance(
-            function := inspect.unwrap(function), FunctionType
-        ):
+        if (function := _plain(function)) is None or self._followed.get(function, -1) >= depth:
             return
+        self._followed[function] = depth
         names, home = _names(function.__code__), function.__globals__
         # For `F.gelu`, bytecode only tells that both names occur.
         modules = [vars(home[name]) for name in names if isinstance(home.get(name), ModuleType)]
         for namespace in (home, *modules):
             for name in names & namespace.keys():
                 value = namespace[name]
-                if (id(namespace), name) in self._globals or isinstance(value, ModuleType | type):
+                if isinstance(value, ModuleType | type):
                     continue
                 self._globals[id(namespace), name] = namespace
                 if depth and _library(value) == _library(function) != "torch":
                     self._follow(value, depth - 1)
+
+
+def _running(classes: Sequence[type]) -> list[FunctionType]:
+    """The methods that a call can reach, by name. The others use globals like a cache's path."""
+    found: list[FunctionType] = []
+    names: set[str] = set()
+    waiting = {"forward", "__call__"}
+    while waiting:
+        names |= waiting
+        methods = [each for cls in classes for name in waiting if (each := _plain(vars(cls).get(name)))]
+        waiting = {name for method in methods for name in _names(method.__code__)} - names
+        found += methods
+    return found
+
+
+def _plain(value: Any) -> FunctionType | None:
+    """The function under its decorators."""
+    if isinstance(value, property):
+        value = value.fget
+    elif isinstance(value, staticmethod | classmethod):
+        value = value.__func__
+    value = inspect.unwrap(value) if isinstance(value, FunctionType) else None
+    return value if isinstance(value, FunctionType) else None
 
 
 def _library(value: Any) -> str:
