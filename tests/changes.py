@@ -99,7 +99,7 @@ MODEL = {
     "a bias removed": (lambda block: setattr(block.down, "bias", None), False),
     "a weight of another shape": (lambda block: setattr(block, "gain", block.gain[:1]), False),
     "a weight of another dtype": (
-        lambda block: setattr(block.down.bias, "data", block.down.bias.double()),
+        lambda block: setattr(block.gain, "data", block.gain.double()),
         False,
     ),
     "a hook inside": (lambda block: block.down.register_forward_hook(lambda _, __, out: out * 2), False),

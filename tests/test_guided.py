@@ -157,6 +157,6 @@ def test_guidance_moves_real_pictures_towards_the_prompt(tmp_path):
         whole = F.interpolate((last.sample.clamp(-1, 1) + 1) / 2, sampler.step.encoder.size, mode="bilinear")
         return float(F.cosine_similarity(sampler.step.encoder(whole), sampler.text([prompt])))
 
-    scores = [(score(seed, 0), score(seed, 300)) for seed in range(3)]
+    scores = [(score(seed, 0), score(seed, 100)) for seed in range(3)]
     print("unguided and guided:", scores)
     assert all(unguided < guided for unguided, guided in scores)

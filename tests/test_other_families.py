@@ -96,3 +96,21 @@ def test_dit_which_declares_no_blocks_and_returns_a_dataclass(tmp_path):
         actual = model(*fresh)
     assert (report.patched, report.compiled_calls, type(actual)) == ([""], 1, type(expected))
     torch.testing.assert_close(actual.sample, expected.sample)
+
+
+def test_cogvideox_which_does_not_trace_as_a_whole_gets_its_blocks_compiled(tmp_path):
+    sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "text_embed_dim": 8, "max_text_seq_length": 4}
+    model = random_module(
+        lambda: diffusers.CogVideoXTransformer3DModel(num_layers=2, **sizes), torch.float32, DEVICE
+    )
+
+    def call(side):
+        return randn(1, 2, 16, side, side), randn(1, 4, 8), randn(1)
+
+    examples = [lambda: model(*call(4)), lambda: model(*call(12))]
+    assert aotpress.publish(model, examples, name="cog", to=tmp_path).error is None
+    with torch.no_grad():
+        expected = model(*(between := call(8))).sample
+        report = aotpress.load(model, tmp_path, strict=True)
+        torch.testing.assert_close(model(*between).sample, expected)
+    assert report.patched == ["transformer_blocks.0", "transformer_blocks.1"]

@@ -12,7 +12,7 @@ from .compiler.axes import declared_places
 from .compiler.capture import Capture, capture
 from .compiler.graphs import Compiler
 from .compiler.precision import quantized
-from .compiler.targets import find_targets
+from .compiler.targets import find_targets, stacks_inside
 from .compiler.verify import Verifier, loaded
 from .config import Config, suggestion
 from .environment import Environment, detect
@@ -44,7 +44,7 @@ def fulfil(order: Order, log: Log) -> Manifest | None:
     source, environment = order.source, detect()
     if environment.variant in order.published:
         return None
-    start = time.perf_counter()
+    began = time.perf_counter()
     log.info(f"building {environment.variant} on {environment.hardware}")
     with log.stage(f"load {order.recipe.weights} weights"):
         subject = source.load(environment.device)
@@ -66,7 +66,7 @@ def fulfil(order: Order, log: Log) -> Manifest | None:
     )
     (order.folder / "config.toml").write_text(source.config.text, encoding="utf-8")
     samples = _samples(subject, eager[0], built, order.folder, log)
-    seconds = round(time.perf_counter() - start, 1)
+    seconds = round(time.perf_counter() - began, 1)
     return built.model_copy(
         update={"samples": samples, "model_commit": source.commit, "gpu_seconds": seconds}
     )
@@ -88,11 +88,23 @@ def build(
     With `restore`, a model that the config quantises gets its own weights back afterwards.
     """
     require_support(config.quantize, environment)
-    compiler = Compiler(folder, environment, config, recipe.max_autotune, log)
-    with unpatched(subject.model), quantized(subject.model, config, restore) as precision:
+    settings = config.settings()
+
+    def start(config: Config) -> tuple[Capture, Compiler]:
+        compiler = Compiler(folder, environment, config, recipe.max_autotune, log)
         with log.stage("capture"):
             traced = survey(subject, config, seed=1)
         compiler.start(traced)
+        return traced, compiler
+
+    with unpatched(subject.model), quantized(subject.model, config, restore) as precision:
+        traced, compiler = start(config)
+        if not (compiler.is_building or config.targets or config.axes) and (
+            stacks := stacks_inside(subject.model)
+        ):
+            log.info(f"the model does not compile as a whole, so its blocks are next: {', '.join(stacks)}")
+            config = config.model_copy(update={"targets": stacks})
+            traced, compiler = start(config)
         with log.stage("capture fresh inputs"):
             fresh = survey(subject, config, seed=2, like=traced if subject.may_be_interrupted else None)
         if compiler.is_building:
@@ -102,7 +114,7 @@ def build(
             aotpress=__version__,
             created=datetime.now(timezone.utc).replace(microsecond=0),
             environment=environment,
-            config=config.settings(),
+            config=settings,
             model=config.model,
             model_commit=None,
             inductor_options=compiler.options,

@@ -26,6 +26,21 @@ def find_targets(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Mod
     return {path: module for path, module in modules.items() if path in outermost}
 
 
+def stacks_inside(model: Any) -> tuple[str, ...]:
+    """Patterns for the lists of blocks in the denoisers that declare none, and so are targets as a whole."""
+    parts = components(model)
+    lists = [
+        path
+        for name in _defaults(model)
+        if name in parts
+        for path, module in parts[name].named_modules(prefix=name)
+        if isinstance(module, nn.ModuleList) and next(module.parameters(), None) is not None
+    ]
+    return tuple(
+        f"{path}.*".lstrip(".") for path in lists if not any(_contains(other, path) for other in lists)
+    )
+
+
 def find(patterns: Sequence[str], modules: dict[str, nn.Module], subject: str) -> list[str]:
     """The paths that any of the patterns matches. `subject` starts the error if there are none."""
     if found := [path for path in modules if any(matches(pattern, path) for pattern in patterns)]:
