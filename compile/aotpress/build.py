@@ -99,9 +99,8 @@ def build(
 
     with unpatched(subject.model), quantized(subject.model, config, restore) as precision:
         traced, compiler = start(config)
-        if not (compiler.is_building or config.targets or config.axes) and (
-            stacks := stacks_inside(subject.model)
-        ):
+        may_retry = not (compiler.is_building or config.targets or config.axes)
+        if may_retry and (stacks := stacks_inside(subject.model)):
             log.info(f"the model does not compile as a whole, so its blocks are next: {', '.join(stacks)}")
             config = config.model_copy(update={"targets": stacks})
             traced, compiler = start(config)

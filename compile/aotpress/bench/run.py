@@ -83,13 +83,11 @@ class Race:
     def __init__(
         self, subject: Subject, config: Config, source: Location | None, folder: Path, log: Log
     ) -> None:
-        self._subject, self._config, self._source, self._folder, self._log = (
-            subject,
-            config,
-            source,
-            folder,
-            log,
-        )
+        self._subject = subject
+        self._config = config
+        self._store = open_store(source)
+        self._folder = folder
+        self._log = log
         self._targets = find_targets(subject.model, config.targets)
         self._denoiser = named_modules(subject.model)[next(iter(self._targets)).partition(".")[0]]
         args, kwargs = first_call(self._denoiser, subject.examples(seed=0)[0])
@@ -124,9 +122,9 @@ class Race:
         self.switch("")
         with measures.Operations() as operations:
             self.step()
-        dtypes = {"plain": getattr(torch, self._config.dtype)} | (
-            {"fp8": torch.float8_e4m3fn} if any(map(_fp8_layers, self._lanes.values())) else {}
-        )
+        dtypes = {"plain": getattr(torch, self._config.dtype)}
+        if any(map(_fp8_layers, self._lanes.values())):
+            dtypes["fp8"] = torch.float8_e4m3fn
         peaks = {name: measures.peak_product(dtype, detect().device) for name, dtype in dtypes.items()}
         runs = dict.fromkeys(self._lanes, self.step) | {name: run for name, (run, _) in peaks.items()}
         ms = milliseconds(runs, seconds_per_turn=0.5, turns=5, switch=self.switch)
@@ -148,22 +146,12 @@ class Race:
         require_support(config.quantize, detect())
         lane.weights = self._weights(config)
         is_ours = name.startswith("aotpress")
-        published = (
-            is_ours
-            and state(config.recipe(), open_store(self._source).snapshot(), detect()).status == "published"
-        )
+        published = is_ours and state(config.recipe(), self._store.snapshot(), detect()).status == "published"
+        source = str(self._store) if published else None
         # The count of blocks changes no graph, so a cut-down model's builds serve the whole one.
         key = digest([config.model_copy(update={"random": {}}).recipe().model_dump(), detect().variant])[:8]
         folder = self._folder / f"{self._config.name}-{name}-{key}"
-        entry = Entry(
-            self._subject,
-            config,
-            self._targets,
-            self.step,
-            folder / "built",
-            self._log,
-            str(open_store(self._source)) if published else None,
-        )
+        entry = Entry(self._subject, config, self._targets, self.step, folder / "built", self._log, source)
 
         with temporary_cache_dir(str(folder / "cache")):  # cold, for each of them
             if not (clock := folder / "seconds").exists():
