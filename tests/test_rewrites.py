@@ -3,14 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import triton.language as tl
 from diffusers.models.embeddings import apply_rotary_emb
+from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
 
 from aotpress.compiler import rewrites
+from aotpress.compiler.rewrites import kernels
 from aotpress.serving.quantization import quantize
+from aotpress.subjects.random_weights import random_module
 
 
 class Operations(TorchDispatchMode):
@@ -34,7 +40,11 @@ def rewritten(function, **tolerance):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(rewrites, "_is_half_on_gpu", lambda _: True)
+    """Triton's interpreter runs the kernel's own code."""
+    for family in (rewrites.linear, rewrites.rotary):
+        monkeypatch.setattr(family, "is_half_on_gpu", lambda _: True)
+    monkeypatch.setattr(kernels, "wrap_triton", lambda kernel: InterpretedFunction(kernel.fn))
+    monkeypatch.setattr(tl, "sum", lambda x, **how: tl.reduce(x, combine_fn=tl.standard._sum_combine, **how))
 
 
 @given(tokens=st.integers(1, 5), heads=st.integers(1, 3), pairs=st.integers(1, 4), conjugate=st.booleans())
@@ -48,6 +58,49 @@ def test_rotary_embeddings(tokens, heads, pairs, conjugate):
     assert "flip" in rewritten(in_complex_numbers)
     assert "flip" in rewritten(lambda: apply_rotary_emb(x, cos_sin))
     assert "flip" not in rewritten(lambda: apply_rotary_emb(x, cos_sin, use_real_unbind_dim=-2))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_qwens_norm_and_rotary_become_one_kernel(as_on_a_gpu, batch):
+    block = random_module(lambda: QwenImageTransformerBlock(24, 3, 8), torch.float32, "cpu")
+    inputs = torch.randn(batch, 5, 24), torch.randn(batch, 2, 24), None, torch.randn(batch, 24)
+    tables = [torch.randn(tokens, 4, dtype=torch.complex64) for tokens in (5, 2)]
+    # On a CPU the fused product has the exact GELU, which differs in the fourth digit.
+    names = rewritten(lambda: block(*inputs, tables), atol=2e-3, rtol=0)
+    assert names.count("norm_and_rotate") == 6  # of which four are dead code
+
+
+@pytest.mark.parametrize(("table_batch", "width", "fused"), [(1, 8, 2), (2, 8, 0), (1, 6, 0)])
+def test_wans_do_too_where_the_kernel_fits(as_on_a_gpu, table_batch, width, fused):
+    attention = random_module(lambda: WanTransformerBlock(3 * width, 8, 3), torch.float32, "cpu").attn1
+    x, tables = torch.randn(2, 5, 3 * width), tuple(torch.randn(2, table_batch, 5, 1, width))
+    assert rewritten(lambda: attention(x, None, None, tables)).count("norm_and_rotate") == fused
+
+
+@pytest.mark.parametrize(
+    ("between", "sign", "fused"),
+    [(lambda x: x, 1, True), (lambda x: x, -1, False), (Tensor.relu_, 1, False), (Tensor.relu, 1, False)],
+)
+def test_only_a_true_rotation_of_an_unchanged_norm_is_fused(as_on_a_gpu, between, sign, fused):
+    norm, x = nn.RMSNorm(8, eps=1e-6).requires_grad_(False), torch.randn(1, 5, 3, 8)
+    cos, sin = torch.randn(2, 5, 1, 4)
+    other = sin if sign > 0 else -sin
+
+    def rotate():
+        a, b = between(norm(x)).unflatten(-1, (-1, 2)).unbind(-1)
+        out = torch.empty_like(x)
+        out[..., 0::2] = a * cos - b * sin
+        out[..., 1::2] = a * other + b * cos
+        return out
+
+    assert ("norm_and_rotate" in rewritten(rotate)) == fused
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_products_that_are_joined_along_the_tokens(as_on_a_gpu, batch):
+    layer, parts = nn.Linear(4, 6), [torch.randn(batch, tokens, 4) for tokens in (2, 3)]
+    names = rewritten(lambda: torch.cat([layer(each).unflatten(-1, (2, 3)) for each in parts], dim=1))
+    assert names[-1] == ("view" if batch == 1 else "cat")
 
 
 def test_a_stack_that_only_looks_like_a_rotation():

@@ -1,0 +1,152 @@
+"""Linear layers, with what comes just before and after them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .history import RESHAPES, History, is_half_on_gpu
+
+_FP8 = torch.float8_e4m3fn
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+class Linear:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._fp8_rows: dict[tuple[int, int, float], tuple[Tensor, Tensor, Tensor]] = {}
+
+    def on_gelu(self, x: Tensor, approximate: str = "none") -> Tensor | None:
+        """cuBLAS applies this GELU as it writes the product, which saves a pass over the widest tensor."""
+        origin = self._history.origin(x, "linear")
+        if not (origin and len(origin.args) == 3 and approximate == "tanh" and is_half_on_gpu(x)):
+            return None
+        rows, weight, bias = origin.args
+        weight = _dequantized(weight) if _is_int8_per_row(weight) else weight
+        if bias is None or _is_quantized(weight) or not rows.dtype == weight.dtype == bias.dtype == x.dtype:
+            return None
+        return torch._addmm_activation(
+            bias, rows.reshape(-1, rows.shape[-1]), weight.t(), use_gelu=True
+        ).view(x.shape)
+
+    def on_dropout(self, x: Tensor, *_: Any, training: bool = True, **__: Any) -> Tensor | None:
+        """Switched off, it would only hide where its input came from."""
+        return None if training else x
+
+    def on_linear(self, x: Tensor, weight: Any = None, bias: Tensor | None = None) -> Tensor | None:
+        """A product with a concatenation is the sum of the products with its parts, which need no copying."""
+        if _is_int8_per_row(weight):
+            # Left to torchao, Inductor picks a kernel for single rows, which is 300 times slower on a video.
+            return F.linear(x, _dequantized(weight), bias)
+        if _is_fp8_per_row(weight):
+            multiply = self._fp8_product
+        elif is_half_on_gpu(x) and weight.ndim == 2 and not _is_quantized(weight):
+            multiply = _product
+        else:
+            return None
+        parts = self._parts(x)
+        ends = list(accumulate(part.shape[-1] for part in parts))
+        rows = multiply(parts[0], weight, slice(0, ends[0]), bias)
+        for part, columns in zip(parts[1:], pairwise(ends), strict=True):
+            rows = rows + multiply(part, weight, slice(*columns), None)
+        self._history.record(result := rows.view(*x.shape[:-1], rows.shape[-1]), "view", (rows,))
+        return result
+
+    def on_cat(self, tensors: Sequence[Tensor], dim: int = 0, **others: Any) -> Tensor | None:
+        """Joined as matrices, products are written straight into place. Joined as views, they are copied."""
+        sources = [self._history.before(each, RESHAPES) for each in tensors]
+        fits = (
+            each.ndim > 2
+            and rows.ndim == 2
+            and is_half_on_gpu(rows)
+            and statically_known_true(each.shape[0] == 1)
+            and statically_known_true(each.shape[1] == rows.shape[0])
+            for each, rows in zip(tensors, sources, strict=True)
+        )
+        if dim != 1 or others or not all(fits):
+            return None
+        joint = torch.cat(sources)
+        return joint.view(1, joint.shape[0], *tensors[0].shape[2:])
+
+    def _parts(self, x: Tensor) -> Sequence[Tensor]:
+        origin = self._history.origin(x, "cat")
+        if origin and is_half_on_gpu(x) and (*origin.args, origin.kwargs.get("dim"))[1] in (-1, x.ndim - 1):
+            parts: Sequence[Tensor] = origin.args[0]
+            widths = [part.shape[-1] for part in parts if part.dtype == x.dtype]
+            if len(widths) == len(parts) and all(
+                isinstance(each, int) and each >= 1024 and each % 16 == 0 for each in widths
+            ):
+                return parts
+        return [x]
+
+    def _fp8_product(self, x: Tensor, weight: Any, columns: slice, bias: Tensor | None) -> Tensor:
+        """torchao's, on plain tensors. Layers with one input (q, k and v) share its quantisation."""
+        floor = weight.act_quant_kwargs.hp_value_lb or 0.0
+        key = (id(x), x._version, floor)
+        if key not in self._fp8_rows:
+            largest = torch.finfo(_FP8).max
+            rows, ceiling = self._rows_and_ceiling(x)
+            scale = ceiling.clamp(min=floor) / largest
+            self._fp8_rows[key] = (x, (rows * scale.reciprocal()).clamp(-largest, largest).to(_FP8), scale)
+        _, rows, scale = self._fp8_rows[key]
+        return torch._scaled_mm(
+            rows,
+            weight.qdata[:, columns].t(),
+            scale,
+            weight.scale.t(),
+            bias,
+            out_dtype=x.dtype,
+            use_fast_accum=weight.mm_config.use_fast_accum,
+        )
+
+    def _rows_and_ceiling(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`x` as float32 rows, and for each a number that none of its magnitudes exceeds."""
+        gelu = self._history.origin(x, "gelu")
+        if not gelu or gelu.kwargs.get("approximate") != "tanh":
+            rows = x.reshape(-1, x.shape[-1]).float()
+            return rows, rows.abs().amax(-1, keepdim=True)
+        # GELU lies between -0.171 and its input, so the pass for the maximum need not compute it. The
+        # other pass does, as a sigmoid, which a GPU has an instruction for.
+        before = gelu.args[0].reshape(-1, x.shape[-1]).float()
+        rows = before * torch.sigmoid(before * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * before * before))
+        return rows, before.amax(-1, keepdim=True).clamp(min=0.171)
+
+
+def _product(x: Tensor, weight: Tensor, columns: slice, bias: Tensor | None) -> Tensor:
+    return F.linear(x.reshape(-1, x.shape[-1]), weight[:, columns], bias)
+
+
+def _dequantized(weight: Any) -> Tensor:
+    dense: Tensor = (weight.qdata * weight.scale.float()).to(weight.dtype)
+    return dense
+
+
+def _is_quantized(weight: Any) -> bool:
+    return type(weight).__module__.startswith("torchao.")
+
+
+def _is_int8_per_row(weight: Any) -> bool:
+    return (
+        type(weight).__name__ == "Int8Tensor"
+        and weight.act_quant_kwargs is None
+        and getattr(weight, "act_pre_scale", None) is None
+        and weight.scale.shape == (weight.qdata.shape[0], 1)
+    )
+
+
+def _is_fp8_per_row(weight: Any) -> bool:
+    inputs = getattr(weight, "act_quant_kwargs", None)
+    return (
+        type(weight).__name__ == "Float8Tensor"
+        and inputs is not None
+        and (type(inputs.granularity).__name__, inputs.hp_value_ub) == ("PerRow", None)
+        and weight.qdata.dtype == inputs.float8_dtype == _FP8
+        and weight.scale.shape == (weight.qdata.shape[0], 1)
+    )
