@@ -43,8 +43,12 @@ def as_on_a_gpu(monkeypatch):
     """Triton's interpreter runs the kernel's own code."""
     for family in (rewrites.linear, rewrites.rotary):
         monkeypatch.setattr(family, "is_half_on_gpu", lambda _: True)
+    monkeypatch.setattr(kernels, "_one_row", kernels._one_row.fn)  # without the search for a count of warps
     monkeypatch.setattr(kernels, "wrap_triton", lambda kernel: InterpretedFunction(kernel.fn))
-    monkeypatch.setattr(tl, "sum", lambda x, **how: tl.reduce(x, combine_fn=tl.standard._sum_combine, **how))
+    for name, combine in (("sum", tl.standard._sum_combine), ("max", tl.standard._elementwise_max)):
+        monkeypatch.setattr(
+            tl, name, lambda x, combine=combine, **how: tl.reduce(x, combine_fn=combine, **how)
+        )
 
 
 @given(tokens=st.integers(1, 5), heads=st.integers(1, 3), pairs=st.integers(1, 4), conjugate=st.booleans())
@@ -123,22 +127,37 @@ def test_gelu_joins_its_product_unless_that_was_changed(as_on_a_gpu):
     assert "_addmm_activation" not in rewritten(lambda: F.gelu(layer(x)))
 
 
-@pytest.mark.parametrize("scale", [0, 1e-3, 1, 100])
-def test_fp8_layers_share_their_input_and_stay_close_after_a_gelu(monkeypatch, scale):
+BEFORE_FP8 = {
+    "gelu": (lambda x, _: F.dropout(F.gelu(x, approximate="tanh"), training=False), True),
+    "norm": (lambda x, v: F.layer_norm(x, (48,), v[0], v[1]), True),
+    "modulated norm": (lambda x, v: (F.layer_norm(x.float(), (48,)) * (1 + v[:1]) + v[1]).type_as(x), True),
+    "attention": (lambda x, _: F.scaled_dot_product_attention(x, x, x).transpose(0, 1), True),
+    "exact gelu": (lambda x, _: F.gelu(x), False),
+    "bare norm": (lambda x, _: F.layer_norm(x, (48,)), False),
+    "norm with a gain for each row": (lambda x, v: F.layer_norm(x, (48,)) * v + v[0], False),
+}
+
+
+@pytest.mark.parametrize("scale", [0, 1e-3, 100])
+@pytest.mark.parametrize("name", BEFORE_FP8)
+def test_fp8_layers_share_their_input_and_stay_close(as_on_a_gpu, monkeypatch, name, scale):
     def scaled_mm(a, b, rows, columns, bias, out_dtype, use_fast_accum):  # a CPU has no per-row kernel
         return (a.float() @ b.float() * rows * columns).to(out_dtype)
 
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(rewrites.linear, "_WIDE", [48])
     torch.manual_seed(0)
-    layers = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(3)).bfloat16()
-    x = scale * torch.randn(16, 64).bfloat16()
+    layers = nn.ModuleList(nn.Linear(48, 64, bias=False) for _ in range(2)).bfloat16()
+    x, vectors = scale * torch.randn(2, 4, 48).bfloat16(), torch.randn(4, 48).bfloat16()
+    before, fused = BEFORE_FP8[name]
 
     def run():
-        return layers[2](F.dropout(F.gelu(layers[0](x) + layers[1](x), approximate="tanh"), training=False))
+        shared = before(x, vectors)
+        return layers[0](shared) + layers[1](shared)
 
     expected = run()
     quantize(dict(layers.named_modules()), {"": "fp8"})
     with Operations() as operations, rewrites.Rewrites():
         actual = run()
     assert (actual - expected).norm() <= 0.08 * expected.norm()
-    assert (operations.names.count("amax"), operations.names.count("sigmoid")) == (2, 1)
+    assert (operations.names.count("fp8_rows"), operations.names.count("amax")) == (fused, not fused)

@@ -53,14 +53,14 @@ class History:
         origin = self._origins.get((id(tensor), name))
         return origin if origin and origin.versions == _versions(origin.tensors) else None
 
-    def before(self, tensor: Any, names: Collection[str]) -> Any:
-        """`tensor` before any casts and reshapes among `names`: the same values in the same order."""
+    def before(self, tensor: Any, names: Collection[str], exact: bool = False) -> Any:
+        """`tensor` before any operations among `names`. With `exact`, none that round."""
         for origin in filter(None, (self.origin(tensor, name) for name in names)):
             source = origin.args[0]
-            dtypes = {source.dtype, tensor.dtype}
-            keeps_values = len(dtypes) == 1 or (origin.name in CASTS and dtypes <= {torch.float32, *_HALVES})
+            is_cast = origin.name in CASTS and {source.dtype, tensor.dtype} <= {torch.float32, *_HALVES}
+            keeps_values = source.dtype == tensor.dtype or (is_cast and not (exact and tensor.itemsize < 4))
             if source is not tensor and source.device == tensor.device and keeps_values:
-                return self.before(source, names)
+                return self.before(source, names, exact)
         return tensor
 
     def match(self, pattern: Any, value: Any) -> dict[str, Any] | None:
@@ -68,7 +68,7 @@ class History:
         variables: dict[str, Any] = {}
 
         def fits(pattern: Any, value: Any) -> bool:
-            value = self.before(value, CASTS)
+            value = self.before(value, CASTS, exact=isinstance(pattern, str))
             if isinstance(pattern, str):
                 return variables.setdefault(pattern, value) is value
             if isinstance(pattern, tuple):

@@ -1,5 +1,9 @@
-"""The one hand-written kernel. Inductor's own reads rotary pairs without vector loads."""
+"""Hand-written kernels, for the two jobs where Inductor's run at half of the memory's speed.
 
+They are plain Triton, with nothing that one GPU architecture has alone.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -68,3 +72,57 @@ def _one_token(
     cos, sin = tl.split(tl.reshape(turns, (1, WIDTH // 2, 2)))
     rotated = tl.reshape(tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos), (PADDED, WIDTH))
     tl.store(joint + (batch * joint_tokens + start + token) * HEADS * WIDTH + places, rotated, exists)
+
+
+@triton_op("aotpress::fp8_rows", mutates_args=())
+def fp8_rows(
+    x: Tensor, floor: float, gelu: bool, gain: Tensor | None, shift: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """A matrix in FP8 and the scale of each row, after a GELU, or after a layer norm if there is a gain."""
+    x, (count, width) = x.contiguous(), x.shape
+    rows = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(count, 1, dtype=torch.float32)
+    wrap_triton(_one_row)[(count,)](
+        x,
+        x if gain is None else gain.contiguous(),
+        x if shift is None else shift.contiguous(),
+        rows,
+        scales,
+        WIDTH=width,
+        PADDED=triton.next_power_of_2(width),
+        FLOOR=floor,
+        GELU=gelu,
+        NORM=gain is not None,
+        EPS=eps,
+    )
+    return rows, scales
+
+
+@triton.autotune([triton.Config({}, num_warps=each) for each in (4, 8, 16)], key=["WIDTH"])  # type: ignore[untyped-decorator]
+@triton.jit  # type: ignore[untyped-decorator]
+def _one_row(
+    x: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    rows: tl.tensor,
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    FLOOR: tl.constexpr,
+    GELU: tl.constexpr,
+    NORM: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    exists = column < WIDTH
+    values = tl.load(x + row * WIDTH + column, exists, other=0, eviction_policy="evict_first").to(tl.float32)
+    if NORM:
+        values = tl.where(exists, values - tl.sum(values, axis=0) / WIDTH, 0)
+        values *= tl.rsqrt(tl.sum(values * values, axis=0) / WIDTH + EPS)
+        values = values * tl.load(gain + column, exists, other=0) + tl.load(shift + column, exists, other=0)
+    if GELU:  # the tanh form, as x / (1 + 2^(-x (a + b x^2))). A square of rsqrt is cheaper than a division.
+        root = tl.rsqrt(1 + tl.exp2(-values * (2.3022082 + 0.10294324 * values * values)))
+        values *= root * root
+    scale = tl.maximum(tl.max(tl.abs(values), axis=0), FLOOR) / 448
+    tl.store(rows + row * WIDTH + column, values * (1 / scale), exists)
+    tl.store(scales + row, scale)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,10 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .history import RESHAPES, History, is_half_on_gpu
+from .history import CASTS, RESHAPES, History, Op, is_half_on_gpu
 
 _FP8 = torch.float8_e4m3fn
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_WIDE = range(4097, 16385)
+_BARE_NORM = Op("layer_norm", "x", ("width",), weight=None, bias=None, eps="eps")
+_BEFORE_FP8 = (
+    Op("gelu", "x", approximate="form"),
+    Op("layer_norm", "x", ("width",), weight="gain", bias="shift", eps="eps"),
+    Op("add", Op("mul", _BARE_NORM, "gain"), "shift"),
+)
 
 
 class Linear:
@@ -91,10 +96,7 @@ class Linear:
         floor = weight.act_quant_kwargs.hp_value_lb or 0.0
         key = (id(x), x._version, floor)
         if key not in self._fp8_rows:
-            largest = torch.finfo(_FP8).max
-            rows, ceiling = self._rows_and_ceiling(x)
-            scale = ceiling.clamp(min=floor) / largest
-            self._fp8_rows[key] = (x, (rows * scale.reciprocal()).clamp(-largest, largest).to(_FP8), scale)
+            self._fp8_rows[key] = (x, *(self._fused_rows(x, floor) or _plain_rows(x, floor)))
         _, rows, scale = self._fp8_rows[key]
         return torch._scaled_mm(
             rows,
@@ -106,17 +108,42 @@ class Linear:
             use_fast_accum=weight.mm_config.use_fast_accum,
         )
 
-    def _rows_and_ceiling(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """`x` as float32 rows, and for each a number that none of its magnitudes exceeds."""
-        gelu = self._history.origin(x, "gelu")
-        if not gelu or gelu.kwargs.get("approximate") != "tanh":
-            rows = x.reshape(-1, x.shape[-1]).float()
-            return rows, rows.abs().amax(-1, keepdim=True)
-        # GELU lies between -0.171 and its input, so the pass for the maximum need not compute it. The
-        # other pass does, as a sigmoid, which a GPU has an instruction for.
-        before = gelu.args[0].reshape(-1, x.shape[-1]).float()
-        rows = before * torch.sigmoid(before * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * before * before))
-        return rows, before.amax(-1, keepdim=True).clamp(min=0.171)
+    def _fused_rows(self, x: Tensor, floor: float) -> tuple[Tensor, Tensor] | None:
+        """Inductor reads a wide row once for each sum and maximum. The kernel reads it once in all."""
+        width = x.shape[-1]
+        if not (is_half_on_gpu(x) and width in _WIDE):
+            return None
+        found = next(filter(None, (self._history.match(each, x) for each in _BEFORE_FP8)), {})
+        if found.get("form", "tanh") != "tanh":
+            return None
+        vectors = [found[name] for name in ("gain", "shift") if name in found]
+        attended = self._history.before(x, (*CASTS, *RESHAPES, "permute", "transpose"))
+        if not (found or self._history.origin(attended, "scaled_dot_product_attention")):
+            return None  # Inductor can fuse the rounding with whatever else made `x`
+        if found.get("width", width) != width or not all(_is_vector(each, width) for each in vectors):
+            return None
+        from .kernels import fp8_rows  # needs Triton, which only a GPU's torch brings
+
+        gain, shift = [each.flatten() for each in vectors] or (None, None)
+        rows: tuple[Tensor, Tensor] = fp8_rows(
+            found.get("x", x).reshape(-1, width), floor, "form" in found, gain, shift, found.get("eps", 0.0)
+        )
+        return rows
+
+
+def _plain_rows(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    rows, largest = x.reshape(-1, x.shape[-1]).float(), torch.finfo(_FP8).max
+    scale = rows.abs().amax(-1, keepdim=True).clamp(min=floor) / largest
+    return (rows * scale.reciprocal()).clamp(-largest, largest).to(_FP8), scale
+
+
+def _is_vector(value: Any, width: int) -> bool:
+    """The same for every row."""
+    return (
+        isinstance(value, Tensor)
+        and value.shape[-1:] == (width,)
+        and statically_known_true(value.numel() == width)
+    )
 
 
 def _product(x: Tensor, weight: Tensor, columns: slice, bias: Tensor | None) -> Tensor:
