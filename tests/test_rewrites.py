@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import triton.language as tl
 from diffusers.models.embeddings import apply_rotary_emb
+from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from hypothesis import given
@@ -22,10 +23,11 @@ from aotpress.subjects.random_weights import random_module
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.names = []
+        self.names, self.firsts = [], {}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.names.append(func.overloadpacket.__name__)
+        self.firsts[self.names[-1]] = args[:1]
         return func(*args, **(kwargs or {}))
 
 
@@ -130,8 +132,11 @@ def test_gelu_joins_its_product_unless_that_was_changed(as_on_a_gpu):
 BEFORE_FP8 = {
     "gelu": (lambda x, _: F.dropout(F.gelu(x, approximate="tanh"), training=False), True),
     "norm": (lambda x, v: F.layer_norm(x, (48,), v[0], v[1]), True),
-    "modulated norm": (lambda x, v: (F.layer_norm(x.float(), (48,)) * (1 + v[:1]) + v[1]).type_as(x), True),
-    "attention": (lambda x, _: F.scaled_dot_product_attention(x, x, x).transpose(0, 1), True),
+    "modulated norm": (
+        lambda x, v: (FP32LayerNorm(48, 1e-5, False)(x.float()) * (1 + v[:1]) + v[1]).type_as(x),
+        True,
+    ),
+    "attention": (lambda x, _: F.scaled_dot_product_attention(query=x, key=x, value=x)[:, 1:], True),
     "exact gelu": (lambda x, _: F.gelu(x), False),
     "bare norm": (lambda x, _: F.layer_norm(x, (48,)), False),
     "norm with a gain for each row": (lambda x, v: F.layer_norm(x, (48,)) * v + v[0], False),
@@ -161,3 +166,4 @@ def test_fp8_layers_share_their_input_and_stay_close(as_on_a_gpu, monkeypatch, n
         actual = run()
     assert (actual - expected).norm() <= 0.08 * expected.norm()
     assert (operations.names.count("fp8_rows"), operations.names.count("amax")) == (fused, not fused)
+    assert not fused or operations.firsts["fp8_rows"][0].dtype == torch.bfloat16  # no float32 copy is read

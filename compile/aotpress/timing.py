@@ -13,7 +13,7 @@ def milliseconds(
     runs: Mapping[str, Callable[[], object]],
     seconds_per_turn: float,
     turns: int,
-    switch: Callable[[str], None] = lambda _: None,
+    switch: Callable[[str], object] = lambda _: None,
 ) -> dict[str, float]:
     """The median time of each. They take turns, because a GPU slows down as it heats up.
 

@@ -151,7 +151,7 @@ def _prepare(
     from .serving.quantization import require_support
 
     require_support(config.quantize, expected())
-    inductor_options(expected(), config.inductor)
+    inductor_options(expected(), config)
     source, earlier = subjects.prepare(config, log), history(config.name, snapshot)
     published = frozenset(
         each.environment.variant for each in earlier if not (force or each.staleness(recipe))

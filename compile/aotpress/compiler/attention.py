@@ -22,13 +22,15 @@ _WORTH_IT = 1.05
 """cuDNN prepares a plan for each new size, so it has to win by this much."""
 
 
-def fastest(module: nn.Module, call: Call) -> str | None:
+def fastest(module: nn.Module, call: Call, autograd: bool) -> str | None:
     """Measured, because torch prefers cuDNN by a list of architectures that ZeroGPU's is not on."""
     with torch.no_grad():
         with _Largest() as largest:
             call.run(stock_forward(module))
         if largest.attend is None:
             return None
+        if autograd:
+            return "flash"  # a measurement here would say nothing about the backward pass
         ms = {}
         for name in _ORDERS:
             with preferring(name):

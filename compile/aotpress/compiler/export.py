@@ -130,6 +130,7 @@ class Program:
         """Dims that are enough to give every size, and each of the tracer's symbols in terms of them."""
         axes: dict[sympy.Symbol, Dynamic] = {}
         solution: dict[sympy.Symbol, sympy.Expr] = {}
+        equations = self._equations()
         for each in sorted(
             self._dims, key=lambda each: (not each.declared, not self._size(*each.place).is_Symbol)
         ):
@@ -139,7 +140,7 @@ class Program:
             if unknown and _is_linear(size, unknown[0]):
                 solution = _solved(solution, size - axis, unknown[0])
                 axes[axis] = each
-                for equation in self._equations():
+                for equation in equations:
                     rest = equation.xreplace(solution).expand()
                     if len(unknown := list(rest.free_symbols - set(axes))) == 1 and _is_linear(
                         rest, unknown[0]

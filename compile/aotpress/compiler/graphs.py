@@ -53,7 +53,7 @@ class Compiler:
         self, folder: Path, environment: Environment, config: Config, max_autotune: bool, log: Log
     ) -> None:
         self.failures: list[str] = []
-        self.options = inductor_options(environment, config.inductor)
+        self.options = inductor_options(environment, config)
         self._variants = {"": self.options} | (
             {".tuned": self.options | MAX_AUTOTUNE} if max_autotune else {}
         )
@@ -117,10 +117,8 @@ class Compiler:
     def _draft(self, kind: Kind, records: Sequence[Record]) -> _Draft:
         name = self._unused_name(kind.module_class)
         module, calls = records[0].module, [record.call for record in records]
-        backend, files = attention.fastest(module, calls[0]), {}
-        autograd = differentiates(module, calls[0])
-        if autograd and backend:
-            backend = "flash"  # the measurement says nothing about a backward pass
+        autograd, files = differentiates(module, calls[0]), {}
+        backend = attention.fastest(module, calls[0], autograd)
         with attention.preferring(backend):
             with self._log.stage(f"export {name}"):
                 program = self._export(module, calls, autograd)

@@ -23,7 +23,7 @@ from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from ..config import suggestion
+from ..config import Config, suggestion
 from ..environment import Environment
 from ..errors import BuildError, ConfigError
 
@@ -33,9 +33,9 @@ _HUGE_GRAPH = 3000
 """Nodes. The C++ that launches this many is not optimised, to keep its build short."""
 
 
-def inductor_options(environment: Environment, extra: Mapping[str, Any]) -> dict[str, Any]:
+def inductor_options(environment: Environment, config: Config) -> dict[str, Any]:
     known = torch._inductor.list_options()
-    for name in extra.keys() - known:
+    for name in config.inductor.keys() - known:
         raise ConfigError(f"Inductor has no option `{name}`. {suggestion(name, known, list_all=False)}")
     options: dict[str, Any] = {
         # Stating the answer keeps Inductor from compiling and running test programs to find it, which
@@ -47,7 +47,10 @@ def inductor_options(environment: Environment, extra: Mapping[str, Any]) -> dict
     if environment.cuda:
         # Precompiling would hold up the GPU. Without it, all the C++ builds in the background.
         options["aot_inductor.precompile_headers"] = False
-    options |= extra
+    if "fp8" in config.quantize.values():
+        # Despite its name, this also lets a plain FP8 product write straight into a concatenation.
+        options["max_autotune_allow_flexible_layouts"] = True
+    options |= config.inductor
     options.pop("triton.cudagraphs", None)  # often copied along, and ignored by AOTInductor
     return {name: value for name, value in options.items() if name in known}
 
@@ -85,7 +88,7 @@ def generate(
 
 
 class _WholeRows(InductorChoices):
-    """Has a norm, or FP8's row maximum, hold its row in registers. Inductor reads a row over 1024 twice."""
+    """Has a norm hold its row in registers. Inductor reads a row over 1024 twice."""
 
     @staticmethod
     def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ..serving.accuracy import compare, distance
 from ..serving.guard import Report
 from ..serving.loader import unload
 from ..serving.patcher import Patcher
-from ..serving.quantization import Originals, unquantized
+from ..serving.quantization import Originals, swap, unquantized
 from ..serving.structure import Structure, stock_forward
 from ..timing import milliseconds
 from .axes import resized
@@ -70,15 +71,13 @@ class Verifier:
     def _speed(self, graph: Graph, record: Record) -> dict[str, float]:
         """Against the unquantised module: torchao's eager path is slower, and would flatter the graph."""
         call, module = record.call, record.module
-
-        def eager() -> None:
-            with unquantized(self._originals(module)):
-                call.run(stock_forward(module))
-
-        ms = milliseconds(
-            {"eager": eager, "aoti": lambda: call.run(module.forward)}, seconds_per_turn=0.1, turns=3
-        )
-        before, after = ms.values()
+        originals = self._originals(module)
+        weights = {"eager": originals, "aoti": {layer: layer.weight for layer in originals}}
+        runs = {"eager": partial(call.run, stock_forward(module)), "aoti": partial(call.run, module.forward)}
+        try:
+            before, after = milliseconds(runs, 0.1, turns=3, switch=lambda name: swap(weights[name])).values()
+        finally:
+            swap(weights["aoti"])
         self.log.info(f"{graph.name}: eager {before:.2f} ms, AOTI {after:.2f} ms, {before / after:.2f}x")
         return {"eager_ms": before, "compiled_ms": after}
 

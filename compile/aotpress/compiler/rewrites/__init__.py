@@ -32,11 +32,14 @@ class Rewrites(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
-        if not args or "out" in kwargs or getattr(func, "__name__", "") == f"{name}_":  # in place
+        if "out" in kwargs or getattr(func, "__name__", "") == f"{name}_":  # in place
             return func(*args, **kwargs)
         rewrites = filter(None, (getattr(family, f"on_{name}", None) for family in self._families))
-        results = (rewrite(*args, **kwargs) for rewrite in rewrites)
+        results = (rewrite(*args, **kwargs) for rewrite in rewrites if args)
         if (result := next((each for each in results if each is not None), None)) is None:
             result = func(*args, **kwargs)
-        self._history.record(args[0] if name == "setitem" else result, name, args, kwargs)
+        if name == "setitem":
+            self._history.record(args[0], name, args)
+        elif not (args and result is args[0]):  # a cast that did nothing would hide the one that did
+            self._history.record(result, name, args, kwargs)
         return result

@@ -23,7 +23,7 @@ class Origin:
     index: int
     """Among the operation's results."""
     tensors: list[Tensor]
-    """The result and the arguments. Holding them keeps their ids from being used again."""
+    """The result, then the arguments. Holding them keeps their ids from being used again."""
     versions: list[int]
 
 
@@ -56,10 +56,10 @@ class History:
     def before(self, tensor: Any, names: Collection[str], exact: bool = False) -> Any:
         """`tensor` before any operations among `names`. With `exact`, none that round."""
         for origin in filter(None, (self.origin(tensor, name) for name in names)):
-            source = origin.args[0]
+            source = origin.args[0] if origin.args else origin.kwargs["input"]
             is_cast = origin.name in CASTS and {source.dtype, tensor.dtype} <= {torch.float32, *_HALVES}
             keeps_values = source.dtype == tensor.dtype or (is_cast and not (exact and tensor.itemsize < 4))
-            if source is not tensor and source.device == tensor.device and keeps_values:
+            if source.device == tensor.device and keeps_values:
                 return self.before(source, names, exact)
         return tensor
 

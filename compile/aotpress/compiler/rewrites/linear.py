@@ -14,7 +14,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from .history import CASTS, RESHAPES, History, Op, is_half_on_gpu
 
 _FP8 = torch.float8_e4m3fn
-_WIDE = range(4097, 16385)
+_WIDE = range(1025, 16385)
+"""Inductor holds a shorter row in registers too, and a longer one does not fit there."""
+_VIEWS = (*CASTS, *RESHAPES, "contiguous", "getitem", "permute", "transpose")
 _BARE_NORM = Op("layer_norm", "x", ("width",), weight=None, bias=None, eps="eps")
 _BEFORE_FP8 = (
     Op("gelu", "x", approximate="form"),
@@ -111,13 +113,13 @@ class Linear:
     def _fused_rows(self, x: Tensor, floor: float) -> tuple[Tensor, Tensor] | None:
         """Inductor reads a wide row once for each sum and maximum. The kernel reads it once in all."""
         width = x.shape[-1]
-        if not (is_half_on_gpu(x) and width in _WIDE):
+        if not (is_half_on_gpu(x) and isinstance(width, int) and width in _WIDE):
             return None
         found = next(filter(None, (self._history.match(each, x) for each in _BEFORE_FP8)), {})
         if found.get("form", "tanh") != "tanh":
             return None
         vectors = [found[name] for name in ("gain", "shift") if name in found]
-        attended = self._history.before(x, (*CASTS, *RESHAPES, "permute", "transpose"))
+        attended = self._history.before(x, _VIEWS)
         if not (found or self._history.origin(attended, "scaled_dot_product_attention")):
             return None  # Inductor can fuse the rounding with whatever else made `x`
         if found.get("width", width) != width or not all(_is_vector(each, width) for each in vectors):
