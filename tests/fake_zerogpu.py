@@ -15,6 +15,9 @@ class FakeScheduler(Server):
     def variables(self):
         return {"SPACES_ZERO_GPU": "true", "SPACES_ZERO_DEVICE_API_URL": self.url}
 
+    def asked(self, path):
+        return [request for request in self.requests if request.path == path]
+
     @route("POST", "/schedule")
     def schedule(self, request):
         return Reply(body={"idle": True, "nvidiaIndex": 0, "nvidiaUUID": "0", "allowToken": "allowed"})

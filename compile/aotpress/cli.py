@@ -178,7 +178,8 @@ def _split(text: str | None) -> list[str]:
 
 
 def _show(event: Event) -> None:
-    Console(stderr=True, soft_wrap=True).print(Text(str(event), style=_STYLES.get(event.kind, "")))
+    if event.kind not in ("progress", "origin"):
+        Console(stderr=True, soft_wrap=True).print(Text(str(event), style=_STYLES.get(event.kind, "")))
 
 
 def _print(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: bool) -> None:

@@ -37,8 +37,12 @@ class Environment(BaseModel):
 _seen_by_worker: list[Environment] = []
 
 
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "t", "true", "yes", "on")
+
+
 def on_zerogpu() -> bool:
-    return os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
+    return is_set("SPACES_ZERO_GPU")
 
 
 def detect(device: str | None = None) -> Environment:

@@ -21,6 +21,14 @@ class SetupError(BuildError):
     """This machine lacks something that the build needs."""
 
 
+class GpuRefusedError(BuildError):
+    """ZeroGPU gave no GPU to this request. A later one may get it."""
+
+
+class TokenExpiredError(GpuRefusedError):
+    """The request's ZeroGPU token is too old. Any newer request will do."""
+
+
 class GateError(BuildError):
     """A compiled graph does not compute what eager computes."""
 

@@ -15,6 +15,7 @@ _MARGIN = 1.25
 _START_SECONDS = 20
 """Of the worker, before the build's clock runs."""
 _AUTOTUNE_FACTOR = 4
+_QUOTA_FACTORS = {"large": 1.5, "xlarge": 2}
 
 
 def gpu_seconds(config: Config, recipe: Recipe, earlier: Iterable[Manifest]) -> int:
@@ -34,3 +35,8 @@ def gpu_seconds(config: Config, recipe: Recipe, earlier: Iterable[Manifest]) -> 
     seconds = _START_SECONDS + _MARGIN * last.gpu_seconds if last and last.gpu_seconds else config.gpu.seconds
     untuned = recipe.max_autotune and not (last and last.max_autotune)
     return math.ceil(seconds * (_AUTOTUNE_FACTOR if untuned else 1))
+
+
+def quota_seconds(config: Config, recipe: Recipe, earlier: Iterable[Manifest]) -> int:
+    """How much quota must be left for ZeroGPU to grant that time."""
+    return math.ceil(gpu_seconds(config, recipe, earlier) * _QUOTA_FACTORS[config.gpu.size])

@@ -14,7 +14,13 @@ from typing import Literal
 
 from .errors import Error, summary
 
-Kind = Literal["start", "done", "info", "warning", "error", "traceback"]
+Kind = Literal["start", "progress", "done", "info", "warning", "error", "traceback", "origin"]
+"""`progress` comes every second or two in a long stage. `origin` is the traceback of a foreseen error."""
+
+_LEVELS = {
+    **dict.fromkeys(("warning", "error"), logging.WARNING),
+    **dict.fromkeys(("progress", "origin"), logging.DEBUG),
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,10 @@ class Event:
 Listener = Callable[[Event], None]
 
 
+class Stop(BaseException):
+    """A listener may raise this at a `start` or a `progress`. It ends the run, with all that it started."""
+
+
 class Log:
     """The log of one config: passes each event to a listener, and keeps it for `build.log`."""
 
@@ -48,8 +58,12 @@ class Log:
         self._events: list[Event] = []
 
     def add(self, event: Event) -> None:
-        self._events.append(event)
+        if event.kind not in ("start", "progress", "origin"):
+            self._events.append(event)
         self._listener(event)
+
+    def progress(self, text: str = "") -> None:
+        self._say("progress", text)
 
     def info(self, text: str) -> None:
         self._say("info", text)
@@ -58,12 +72,16 @@ class Log:
         self._say("warning", text)
 
     def failure(self, error: BaseException, culprit: str | None = None) -> str:
-        """Log the cause, then the traceback of anything unforeseen. Returns the cause."""
+        """Log the cause, then the traceback. Returns the cause."""
         cause = redact(f"{culprit}: {summary(error)}" if culprit else summary(error))
         self._say("error", cause)
-        if not isinstance(error, Error):
-            self._say("traceback", traceback_text(error))
+        self.traceback(error)
         return cause
+
+    def traceback(self, error: BaseException) -> None:
+        if error.__traceback__:
+            text = "".join(traceback.format_exception(error)).rstrip()
+            self._say("origin" if isinstance(error, Error) else "traceback", text)
 
     @contextmanager
     def stage(self, text: str) -> Iterator[None]:
@@ -73,7 +91,7 @@ class Log:
         self._say("done", text, time.perf_counter() - start)
 
     def text(self) -> str:
-        return "".join(f"{event}\n" for event in self._events if event.kind != "start")
+        return "".join(f"{event}\n" for event in self._events)
 
     def _say(self, kind: Kind, text: str, seconds: float | None = None) -> None:
         self.add(Event(self.name, kind, redact(text), seconds))
@@ -81,12 +99,7 @@ class Log:
 
 def to_logger(event: Event) -> None:
     """The listener for a build that a program, and not a person, has started."""
-    level = logging.WARNING if event.kind in ("warning", "error") else logging.INFO
-    logging.getLogger("aotpress").log(level, "%s", event)
-
-
-def traceback_text(error: BaseException) -> str:
-    return redact("".join(traceback.format_exception(error)).rstrip())
+    logging.getLogger("aotpress").log(_LEVELS.get(event.kind, logging.INFO), "%s", event)
 
 
 def redact(text: str) -> str:
@@ -94,4 +107,4 @@ def redact(text: str) -> str:
     token = os.environ.get("HF_TOKEN", "").strip()
     if len(token) >= 8:
         text = text.replace(token, "[token]")
-    return re.sub(r"\bhf_(oauth_|jwt_)?[A-Za-z0-9]{20,}[\w.-]*", "[token]", text)
+    return re.sub(r"\b(hf_(oauth_|jwt_)?[A-Za-z0-9]{20,}|eyJ[\w-]{8,}\.eyJ)[\w.-]*", "[token]", text)

@@ -182,6 +182,8 @@ def _build(builder: Builder, folder: Path, log: Log) -> Manifest | None:
 def _publish(built: Manifest, folder: Path, store: Store, log: Log) -> str:
     try:
         with log.stage(f"publish to {store}"):
+            size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+            log.progress(f"uploading {size / 1e6:.1f} MB")
             # A build takes minutes, and a worker may have had other hardware than expected: look again.
             _protect(state(built, store.snapshot(), built.environment).manifest, built)
             location = store.publish(folder, built)

@@ -1,6 +1,6 @@
 """A model's config: one TOML file, read and validated."""
 
-from .files import read_config, shipped
+from .files import parse_config, read_config, shipped
 from .schema import Adm, Arguments, Axis, Component, Config, Gate, Guided, Video, suggestion, validated
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Gate",
     "Guided",
     "Video",
+    "parse_config",
     "read_config",
     "shipped",
     "suggestion",

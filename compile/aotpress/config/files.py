@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError, SetupError
+from ..links import parse_repo
 from ..manifest import FORMAT, MAX_BYTES, NAME_PATTERN
 from .schema import Config, suggestion, validated
 
@@ -28,7 +29,25 @@ def shipped() -> dict[str, Path]:
 def read_config(reference: str | Path) -> Config:
     """`reference` is the name of a shipped config, or the path of a TOML file."""
     path = _locate(reference, Path())
-    text = _read(path)
+    return _config(_read(path), path)
+
+
+def parse_config(text: str, name: str | None = None) -> Config:
+    """A config that has no file, and so can extend shipped ones only. Without `name`, it names itself."""
+    if len(text) > MAX_BYTES:
+        raise ConfigError("The text is larger than 1 MB, so it is not a config.")
+    text = _with_plain_line_ends(text).removeprefix("\ufeff")
+    table = _parsed(text, "The text")
+    if "extends" in table and (parent := str(table["extends"])) not in shipped():
+        raise ConfigError(f"`extends` takes a shipped config here. {suggestion(parent, shipped())}")
+    repo = parse_repo(str(table.get("model")))
+    name = name or str(table.get("name") or (repo.id.partition("/")[2].lower() if repo else ""))
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise ConfigError("The config needs a name of letters, digits, `.`, `_` and `-`.")
+    return _config(text, Path(f"{name}.toml"))
+
+
+def _config(text: str, path: Path) -> Config:
     if not re.fullmatch(NAME_PATTERN, path.stem):
         raise ConfigError(
             f"{path.name}: a package takes its file's name. Use letters, digits, `.`, `_` and `-`."
@@ -61,11 +80,15 @@ def _read(path: Path) -> str:
         if len(content) > MAX_BYTES:
             raise ConfigError(f"{path} is larger than 1 MB, so it is not a config.")
         wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>` writes this
-        return re.sub(r"\r\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig"))
+        return _with_plain_line_ends(content.decode("utf-16" if wide else "utf-8-sig"))
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _with_plain_line_ends(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def _parsed(text: str, label: str) -> dict[str, Any]:

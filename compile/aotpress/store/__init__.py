@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from ..environment import is_set
 from ..links import is_folder
 from .base import Package, Snapshot, Store, UnreachableError
 from .folder import FolderStore
@@ -14,11 +15,12 @@ __all__ = ["Location", "Package", "Snapshot", "Store", "UnreachableError", "open
 Location = str | os.PathLike[str]
 
 
-def open_store(location: Location | None = None, token: str | None = None) -> Store:
+def open_store(location: Location | None = None, token: str | None = None, private: bool = False) -> Store:
+    """With `private`, a missing repo is created private, and a public one is not written to."""
     location = location or os.environ.get("AOTI_DATASET_REPO", "").strip() or "./packages"
     if is_folder(location):
         return FolderStore(Path(location))
 
     from .hub import HubStore
 
-    return HubStore(str(location), token)
+    return HubStore(str(location), token, private or is_set("AOTPRESS_PRIVATE"))

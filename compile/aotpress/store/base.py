@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from .. import manifest
 from ..errors import StoreError
@@ -15,6 +15,12 @@ from ..manifest import Manifest
 
 Package = tuple[str, str]
 """A name and a variant."""
+
+# Folders of notes. No package's name starts like theirs.
+ADDED = "_added"
+"""`NAME.toml`: a config that was added on the page."""
+FAILED = "_failed"
+"""`NAME/VARIANT.log`: the log of a build that failed since that package was last published."""
 
 
 class UnreachableError(StoreError):
@@ -31,6 +37,9 @@ class Snapshot:
     """From a file's path in the store to a local copy."""
     keep: Callable[[], None] = lambda: None
     """Makes what has been fetched the fallback for when the store cannot be reached."""
+    notes: Sequence[str] = ()
+    """Paths of the files in the folders of notes."""
+    visibility: Literal["public", "gated", "private"] = "public"
 
     def manifest(self, name: str, variant: str) -> Manifest | None:
         if (name, variant) not in self.packages:
@@ -44,6 +53,9 @@ class Snapshot:
 
 
 class Store(Protocol):
+    private: bool
+    """Whether it was asked to be private. A snapshot says whether it is."""
+
     def snapshot(self, revision: str | None = None) -> Snapshot | None:
         """None if the store does not exist yet. One that cannot be reached raises StoreError."""
 
@@ -58,6 +70,20 @@ class Store(Protocol):
 
     def publish(self, package: Path, built: Manifest) -> str:
         """Add or replace one variant, all at once. Returns where it went."""
+
+    def note(self, path: str, text: str) -> None:
+        """Write one file in a folder of notes."""
+
+
+def failure_log(name: str, variant: str) -> str:
+    return f"{FAILED}/{name}/{variant}.log"
+
+
+def notes_in(paths: Iterable[str]) -> list[str]:
+    name = manifest.NAME_PATTERN.strip("^$")
+    return [
+        path for path in paths if re.fullmatch(rf"{ADDED}/{name}\.toml|{FAILED}/{name}/{name}\.log", path)
+    ]
 
 
 def packages_in(paths: Iterable[str]) -> dict[Package, list[str]]:

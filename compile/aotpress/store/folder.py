@@ -13,10 +13,12 @@ from .. import manifest
 from ..errors import StoreError
 from ..manifest import Manifest
 from . import card
-from .base import Snapshot, packages_in
+from .base import ADDED, Snapshot, failure_log, notes_in, packages_in
 
 
 class FolderStore:
+    private = False
+
     def __init__(self, root: Path) -> None:
         self._label = str(root) if root.is_absolute() or str(root).startswith((".", "~")) else f"./{root}"
         self._root = root.expanduser().absolute()
@@ -35,8 +37,9 @@ class FolderStore:
             raise StoreError(
                 f"Cannot read the folder {self}: {error.strerror}. Choose another one."
             ) from error
-        files = ("/".join(path.parts[-3:]) for name in names for path in name.glob("*/*"))
-        return Snapshot(packages_in(files), self._fetch)
+        paths = [*(path for name in names for path in name.glob("*/*")), *self._root.glob(f"{ADDED}/*")]
+        files = [path.relative_to(self._root).as_posix() for path in paths]
+        return Snapshot(packages_in(files), self._fetch, notes=notes_in(files))
 
     def kept(self, revision: str | None) -> None:
         return None
@@ -59,9 +62,19 @@ class FolderStore:
         try:
             with FileLock(self._root / ".lock"):
                 self._move_in(package, built)
+                (self._root / failure_log(built.name, built.environment.variant)).unlink(missing_ok=True)
         except OSError as error:
             raise self._unwritable(error) from error
         return f"{self}/{built.folder}"
+
+    def note(self, path: str, text: str) -> None:
+        target = self._root / path
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (draft := target.with_name(f".{target.name}")).write_text(text, encoding="utf-8")
+            draft.replace(target)
+        except OSError as error:
+            raise self._unwritable(error) from error
 
     def _move_in(self, package: Path, built: Manifest) -> None:
         """All writing happens out of sight. What readers see changes by renames alone."""

@@ -17,20 +17,21 @@ from ..events import redact
 from ..links import parse_repo
 from ..manifest import Manifest, digest
 from . import card, requests
-from .base import Snapshot, packages_in
+from .base import Snapshot, failure_log, notes_in, packages_in
 from .folder import FolderStore
 
 T = TypeVar("T")
 
 
 class HubStore:
-    def __init__(self, location: str, token: str | None = None) -> None:
+    def __init__(self, location: str, token: str | None = None, private: bool = False) -> None:
         repo = parse_repo(location)
         if repo is None or repo.kind == "space":
             raise ConfigError(
                 f"{redact(location)!r} is neither a Hub repo nor a folder. Write a dataset repo as "
                 "owner/name, a model repo as models/owner/name, and start a folder with ./ or /."
             )
+        self.private = private
         self._repo = repo.id
         self._kind = repo.kind or "dataset"
         self._revision = repo.revision
@@ -52,8 +53,9 @@ class HubStore:
 
         if (info := self._ask("read", look)) is None:
             return None
-        keep = partial(self._keep, revision, info.sha)
-        return Snapshot(packages_in(_files(info)), partial(self._fetch, info.sha), keep)
+        files, keep = _files(info), partial(self._keep, revision, info.sha)
+        visibility: Any = "private" if info.private else "gated" if info.gated else "public"
+        return Snapshot(packages_in(files), partial(self._fetch, info.sha), keep, notes_in(files), visibility)
 
     def kept(self, revision: str | None) -> Snapshot | None:
         try:
@@ -78,15 +80,31 @@ class HubStore:
                 f"Publishing to {self} needs write access, and there is no token. {requests.TOKEN_CURE}"
             )
         self._ask("write to", check)
+        self._require_privacy()
 
     def create(self) -> None:
-        self._ask("create", partial(self._api.create_repo, self._repo, repo_type=self._kind, exist_ok=True))
+        options: dict[str, Any] = {"repo_type": self._kind, "private": self.private or None, "exist_ok": True}
+        self._ask("create", partial(self._api.create_repo, self._repo, **options))
+        self._require_privacy()
         # `exist_ok` hides a refusal.
         self._ask("write to", partial(self._api.auth_check, self._repo, repo_type=self._kind, write=True))
 
     def publish(self, package: Path, built: Manifest) -> str:
         self.create()
         return self._ask("write to", partial(self._commit, package, built))
+
+    def note(self, path: str, text: str) -> None:
+        self.create()
+        where: dict[str, Any] = {"repo_id": self._repo, "repo_type": self._kind, "path_in_repo": path}
+        upload = partial(self._api.upload_file, path_or_fileobj=text.encode(), commit_message=f"Add {path}")
+        self._ask("write to", partial(upload, **where))
+
+    def _require_privacy(self) -> None:
+        if self.private and (found := self.snapshot()) and found.visibility != "private":
+            raise StoreError(
+                f"{self} is public, and a private repo was asked for. "
+                "Make it private in its settings, or choose another destination."
+            )
 
     def _commit(self, package: Path, built: Manifest) -> str:
         """One commit on top of the head that it has read, so a rival's commit is never overwritten."""
@@ -98,6 +116,7 @@ class HubStore:
             if path.is_file()
         }
         outdated = [path for path in files if path.startswith(f"{built.folder}/") and path not in new]
+        outdated += {failure_log(built.name, built.environment.variant)} & set(files)
         if not outdated and new.keys() <= set(files) and self._holds(head.sha, package, built):
             return self._url(head.sha)  # an earlier attempt landed, whatever its reply said
 

@@ -16,3 +16,13 @@ def prepare(config: Config, log: Log) -> Source:
     from .pipeline import PipelineSource
 
     return PipelineSource.prepare(config, log)
+
+
+def check(config: Config, log: Log) -> None:
+    """As much of that as takes seconds: the model can be read, and its class takes the examples."""
+    if config.guided:
+        prepare(config.randomised(), log)
+    else:
+        from . import pipeline
+
+        pipeline.check(config, log)

@@ -5,19 +5,21 @@ from __future__ import annotations
 import json
 import re
 import shutil
+import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import HfApi, constants, hf_hub_download, scan_cache_dir
 from huggingface_hub.errors import HfHubHTTPError, HTTPError  # type: ignore[attr-defined]
+from tqdm import tqdm
 
 from ..config import Config
 from ..environment import cache_folder
 from ..errors import SetupError, summary
-from ..events import Log
+from ..events import Log, Stop
 from ..links import is_folder
 
 INDEX = "model_index.json"
@@ -78,12 +80,40 @@ class Downloader:
         folder = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots", commit)
         self._needed.add(commit)
         if missing := [file for file in files if not (folder / file).exists()]:
-            self._make_room(model, sum(sizes[file] for file in missing))
+            self._make_room(model, size := sum(sizes[file] for file in missing))
             if not folder.exists():  # what the user had downloaded is never ours to evict
                 self._record([*self._fetched(), commit])
-            with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-                list(pool.map(partial(hf_hub_download, model, revision=commit), missing))
+            self._transfer(partial(hf_hub_download, model, revision=commit), missing, size)
         return Checkpoint(folder, commit)
+
+    def _transfer(self, download: Callable[..., object], files: list[str], size: int) -> None:
+        chunks: list[float] = []
+        abandoned = threading.Event()
+
+        class Meter(tqdm):  # type: ignore[misc]
+            def __init__(self, **_: object) -> None:
+                super().__init__(disable=True)
+
+            def update(self, n: float) -> None:
+                if abandoned.is_set():
+                    raise Stop
+                chunks.append(n)
+
+            def update_transfer(self, n: float) -> None:
+                """Without this method, Xet reports each byte twice."""
+
+            set_transfer_postfix_str = tqdm.set_postfix_str
+
+        pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+        try:
+            futures = [pool.submit(download, file, tqdm_class=Meter) for file in files]
+            while wait(futures, timeout=1).not_done:
+                self._log.progress(f"{sum(chunks) / 1e9:.2f} of {size / 1e9:.2f} GB")
+            for future in futures:
+                future.result()
+        finally:
+            abandoned.set()
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _make_room(self, model: str, size: int) -> None:
         cache = Path(constants.HF_HUB_CACHE)

@@ -19,7 +19,7 @@ from ..config import Arguments, Config, Video, suggestion
 from ..errors import ConfigError
 from ..events import Log
 from .arguments import arguments
-from .checkpoints import Checkpoint, Downloader, pipeline_files
+from .checkpoints import INDEX, Checkpoint, Downloader, pipeline_files
 from .components import dtype_of, fetch_component, library_class, load_component, read_index
 from .random_weights import make, random_like
 from .samples import SEED, Sample
@@ -130,6 +130,16 @@ class PipelineSubject:
         return hasattr(self.model, "vae") and not any(
             each.startswith("vae") for each in self.config.targets or ()
         )
+
+
+def check(config: Config, log: Log) -> None:
+    named: object = config.pipeline
+    if config.model:
+        index = Downloader(config, log).fetch(
+            config.model, config.revision, lambda files: [*{INDEX} & {*files}]
+        )
+        named = named or read_index(index.folder, config.model)[0]
+    _pipeline_class(named, config)
 
 
 def _pipeline_class(name: object, config: Config) -> Any:

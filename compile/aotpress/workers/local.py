@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import BuildError
+from ..events import Event
 from .messages import Message, stream_order
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def run(order: Order) -> Generator[Message]:
     try:
         ours.send(order)
         while child.poll() is None or ours.poll():
-            yield ours.recv() if ours.poll(0.5) else None
+            yield ours.recv() if ours.poll(2) else Event(order.recipe.name, "progress", "")
     except (EOFError, ConnectionError):
         child.wait()
     finally:

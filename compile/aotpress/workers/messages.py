@@ -11,14 +11,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..environment import Environment, detect
-from ..errors import Error, summary
-from ..events import Event, Log, redact, traceback_text
+from ..errors import summary
+from ..events import Event, Log, redact
 from ..manifest import Manifest
 
 if TYPE_CHECKING:
     from ..build import Order
 
-_HEARTBEAT_SECONDS = 2
+_HEARTBEAT_SECONDS = 1
+"""ZeroGPU gives up on a silent worker, and a dead parent shows only on sending."""
 
 Task = Callable[[Log], Manifest | None]
 
@@ -37,7 +38,7 @@ class Outcome:
     cause: str | None = None
 
 
-Message = Hello | Event | Outcome | None
+Message = Hello | Event | Outcome
 
 
 def stream_order(order: Order) -> Iterator[Message]:
@@ -49,23 +50,21 @@ def stream_order(order: Order) -> Iterator[Message]:
 def stream(task: Task, name: str) -> Iterator[Message]:
     """Runs the task, and yields all that it has to say."""
     messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    log = Log(name, messages.put)
 
     def work() -> None:
         try:
-            messages.put(Hello(os.getpid(), detect()))
-            messages.put(Outcome(task(Log(name, messages.put))))
+            messages.put(Outcome(task(log)))
         except BaseException as error:  # noqa: BLE001  The parent waits for an outcome, whatever happens.
-            if not isinstance(error, Error):
-                messages.put(Event(name, "traceback", traceback_text(error)))
+            log.traceback(error)
             messages.put(Outcome(cause=redact(summary(error))))
 
+    yield Hello(os.getpid(), detect())  # first of all, so that the parent can end this process at any time
     threading.Thread(target=work, daemon=True).start()
-    message: Message = None
+    message: Message | None = None
     while not isinstance(message, Outcome):
         try:
             message = messages.get(timeout=_HEARTBEAT_SECONDS)
         except queue.Empty:
-            message = (
-                None  # ZeroGPU gives up on a worker that stays silent, and a dead parent shows on sending
-            )
+            message = Event(name, "progress", "")
         yield message

@@ -30,7 +30,11 @@ class Runner:
                 self._workers[size] = on_gpu(stream_order, size=size, duration=lambda order: order.seconds)
 
     def __call__(self, order: Order, log: Log) -> Manifest | None:
-        return _relay(self._workers[order.source.config.gpu.size](order), log)
+        size = order.source.config.gpu.size
+        if on_zerogpu():
+            log.info(f"asking ZeroGPU for a {size} GPU, for {order.seconds} s")
+        log.progress("starting a worker")
+        return _relay(self._workers[size](order), log)
 
 
 def call_once(task: Task, duration: int, log: Log) -> Manifest | None:
@@ -54,6 +58,9 @@ def _relay(messages: Generator[Message], log: Log) -> Manifest | None:
                     log.add(message)
                 case Hello(environment=found) if on_zerogpu():
                     if found.variant != expected().variant:
-                        log.warning(f"expected {expected().variant}, but the worker is {found.variant}")
+                        log.warning(
+                            f"expected {expected().variant}, but the worker is {found.variant}. "
+                            "Packages are built for the worker from now on."
+                        )
                     remember(found)
     raise BuildError("The worker ended without a result. Try again.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -11,17 +12,31 @@ import gradio
 import psutil
 import spaces
 
-from ..errors import BuildError
+from ..errors import BuildError, GpuRefusedError, TokenExpiredError
 from .messages import Hello, Message, Outcome
 
 _REFUSALS = {
-    "larger than the maximum": "ZeroGPU does not grant this much time at once. Lower `seconds` under [gpu].",
-    "aborted": (
-        "The GPU worker was killed: it ran out of time or of memory, or it crashed. "
-        "Raise `seconds` or `size` under [gpu], and try again."
+    "larger than the maximum": (
+        BuildError,
+        "ZeroGPU does not grant this much time at once. Lower `seconds` under [gpu], or build it as a Job.",
     ),
-    "Expired": "The request's ZeroGPU token has expired. Start the build again.",
-    "No GPU was available": "ZeroGPU has no free GPU right now. Try again in a few minutes.",
+    "aborted": (
+        BuildError,
+        "The GPU worker was killed: it ran out of time or of memory, or it crashed. "
+        "Raise `seconds` or `size` under [gpu], and try again.",
+    ),
+    "Expired": (
+        TokenExpiredError,
+        "The request's ZeroGPU token has expired. A new request brings a new one.",
+    ),
+    "No GPU was available": (
+        GpuRefusedError,
+        "ZeroGPU has no free GPU right now. Try again in a few minutes.",
+    ),
+    "too many ZeroGPU credits": (
+        GpuRefusedError,
+        "Your other ZeroGPU tasks hold too much of your quota. Try again when they have ended.",
+    ),
 }
 """By a phrase of what `spaces` says."""
 
@@ -57,11 +72,13 @@ def on_gpu(stream: Callable[..., Iterator[Message]], **request: Any) -> Callable
 
 def _explained(error: gradio.Error) -> BuildError:
     said = str(error.message)
-    for phrase, text in _REFUSALS.items():
+    for phrase, (kind, text) in _REFUSALS.items():
         if phrase in said:
-            return BuildError(text)
+            return kind(text)
     if "quota" in error.title:
-        return BuildError("The ZeroGPU quota is used up. Try again when it has refilled.")
+        figures = re.search(r"\(\d+s requested.*?\)\. Try again in [^.]+", said)
+        rest = f" {figures.group()}" if figures else ". Try again when it has refilled"
+        return GpuRefusedError(f"The ZeroGPU quota is used up{rest}.")
     return BuildError(f"{error.title}: {said}. Try again.")
 
 
