@@ -1,6 +1,9 @@
 import functools
 import os
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -30,7 +33,13 @@ def _away_from_the_users_files(tmp_path_factory):
         patch.setenv("AOTPRESS_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_TOKEN_PATH", os.devnull)
         patch.setattr(constants, "HF_TOKEN_PATH", os.devnull)
-        for name in ("HF_TOKEN", "AOTI_DATASET_REPO", "AOTPRESS_ARCHITECTURE"):
+        for name in (
+            "HF_TOKEN",
+            "AOTI_DATASET_REPO",
+            "AOTPRESS_ARCHITECTURE",
+            "AOTPRESS_PRIVATE",
+            "SPACE_ID",
+        ):
             patch.delenv(name, raising=False)
         yield
 
@@ -52,6 +61,36 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", WRITER)
         monkeypatch.setenv("AOTPRESS_CACHE", str(tmp_path / "cache"))
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
+    expect.set_options(timeout=90_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens an address as a new visitor, who can reach nothing but loopback."""
+    contexts = []
+
+    def open_page(url):
+        contexts.append(context := browser.new_context(permissions=["clipboard-read", "clipboard-write"]))
+        context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+        page = context.new_page()
+        page.goto(url)
+        page.locator("#models input").first.wait_for(timeout=120_000)
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
 
 
 @pytest.fixture(scope="session")

@@ -28,8 +28,8 @@ def _needs(access):
     def decorate(handler):
         @functools.wraps(handler)
         def checked(self, request, repo, **parts):
-            token = _token(request)
-            if token not in (WRITER, READER) and (token or access == "write" or repo not in self.repos):
+            token, is_public = _token(request), repo in self.repos and repo not in self.private
+            if token not in (WRITER, READER) and (token or access == "write" or not is_public):
                 return _refusal(401, "RepoNotFound")
             if repo not in self.repos:
                 return _refusal(404, "RepoNotFound")
@@ -47,6 +47,9 @@ class FakeHub(Server):
         super().__init__()
         self.repos = {}
         """By id: each commit's files, oldest first."""
+        self.private = set()
+        self.accounts = {}
+        """By token: what `whoami` answers."""
         self._blobs = {}
 
     def head(self, repo):
@@ -61,6 +64,10 @@ class FakeHub(Server):
         history[sha] = files
         return sha
 
+    def upload_folder(self, repo, folder):
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self.commit(repo, {path.relative_to(folder).as_posix(): path.read_bytes() for path in files})
+
     def _resolve(self, repo, revision):
         return self.head(repo) if revision in (None, "main") else revision
 
@@ -73,7 +80,14 @@ class FakeHub(Server):
         reply = Reply(409 if repo in self.repos else 200, {"url": f"{self.url}/datasets/{repo}"})
         if repo not in self.repos:
             self.commit(repo, {".gitattributes": b""})
+            if asked.get("private") or asked.get("visibility") == "private":
+                self.private.add(repo)
         return reply
+
+    @route("GET", "/api/whoami-v2")
+    def whoami(self, request):
+        account = self.accounts.get(_token(request))
+        return Reply(body=account) if account else _refusal(401, "Unauthorized")
 
     @route("POST", "/api/validate-yaml")
     def validate(self, request):
@@ -91,7 +105,7 @@ class FakeHub(Server):
         if sha not in self.repos[repo]:
             return _refusal(404, "RevisionNotFound")
         siblings = [{"rfilename": path, "size": len(data)} for path, data in self.repos[repo][sha].items()]
-        return Reply(body={"id": repo, "sha": sha, "siblings": siblings})
+        return Reply(body={"id": repo, "sha": sha, "private": repo in self.private, "siblings": siblings})
 
     @route("GET", rf"{_API}/tree/(?P<revision>[^/]+)")
     @_needs("read")
@@ -119,7 +133,7 @@ class FakeHub(Server):
         files = [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]
         return Reply(body={"files": files})
 
-    @route("POST", rf"/datasets/{_ID}\.git/info/lfs/objects/batch")
+    @route("POST", rf"(?:/datasets)?/{_ID}\.git/info/lfs/objects/batch")
     @_needs("write")
     def batch(self, request, repo):
         objects = [

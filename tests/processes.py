@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 TESTS = Path(__file__).parent
@@ -26,3 +29,34 @@ def cli(*arguments, **variables):
 def printed_json(process):
     assert process.returncode == 0, process.stderr[-4000:]
     return json.loads(process.stdout)
+
+
+def eventually(look, seconds=300):
+    """The first answer of `look` that is true."""
+    deadline = time.monotonic() + seconds
+    while not (found := look()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return found
+
+
+@contextmanager
+def app(folder, preamble="", **variables):
+    """`app.py`, running in `folder`. The process has the page's address as `url`."""
+    script = (
+        f"{preamble}\nimport runpy; runpy.run_path({str(TESTS.parent / 'app.py')!r}, run_name='__main__')"
+    )
+    variables = environment(PYTHONUNBUFFERED=1, GRADIO_ANALYTICS_ENABLED=False, **variables)
+    with (output := folder / "stdout").open("w") as stdout:
+        process = subprocess.Popen([sys.executable, "-c", script], cwd=folder, env=variables, stdout=stdout)
+
+    def address():
+        assert process.poll() is None, "the app has ended"
+        return re.search(r"http://127\S+", output.read_text())
+
+    try:
+        process.url = eventually(address).group()
+        yield process
+    finally:
+        process.kill()
+        process.wait()

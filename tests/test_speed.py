@@ -9,8 +9,8 @@ import toys
 from aotpress.compiler import graphs, verify
 from aotpress.compiler.capture import capture
 from aotpress.compiler.targets import find_targets
-from aotpress.store import open_store
 from aotpress.ui import views
+from aotpress.ui.run import Item
 from processes import cli, printed_json
 
 
@@ -39,7 +39,8 @@ def test_a_package_slower_than_eager_is_flagged_everywhere(tmp_path, monkeypatch
     folder = tmp_path / result.manifest.folder
     assert json.loads((folder / "manifest.json").read_text())["slower_than_eager"] is True
     assert "slower than eager" in (folder / "build.log").read_text()
-    assert "slower than eager" in views.verdict(result, open_store(tmp_path))
+    shown = views.render("results", items=[Item("norm", result=result)], may_read=True, source=".")
+    assert "slower than eager" in shown
 
 
 def test_a_second_capture_stops_once_it_has_seen_every_kind():

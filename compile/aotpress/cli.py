@@ -15,7 +15,7 @@ from rich.text import Text
 
 from . import doctor, workflow
 from .config import Config, read_config, shipped, suggestion
-from .environment import expected
+from .environment import expected, words
 from .errors import ConfigError, Error
 from .events import Event, Log, redact
 from .store import open_store
@@ -118,7 +118,7 @@ def bench_configs(
     configs = _configs(names, random_weights)
     from .bench import DEFAULT, NAMES, bench
 
-    chosen = _split(contenders) or DEFAULT
+    chosen = words(contenders) or DEFAULT
     for name in chosen:
         if name not in NAMES:
             raise ConfigError(f"There is no contender named {name!r}. {suggestion(name, NAMES)}")
@@ -171,10 +171,6 @@ def _configs(names: Iterable[str], random_weights: bool = False) -> list[Config]
                 f"Two configs are named {config.name}, and would share one package. Rename a file."
             )
     return [config.randomised() for config in configs] if random_weights else configs
-
-
-def _split(text: str | None) -> list[str]:
-    return list(dict.fromkeys(filter(None, map(str.strip, (text or "").split(",")))))
 
 
 def _show(event: Event) -> None:

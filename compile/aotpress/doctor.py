@@ -34,7 +34,7 @@ def examine_store(store: Store) -> Finding:
     try:
         store.check_writable()
     except StoreError as error:
-        return Finding("destination", str(store), str(error))
+        return Finding("destination", f"{store} cannot be written to", str(error))
     return Finding("destination", f"{store} can be written to")
 
 

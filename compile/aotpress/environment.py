@@ -100,3 +100,8 @@ def library_versions(names: Iterable[str]) -> dict[str, str]:
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "aotpress"
     return Path(os.environ.get("AOTPRESS_CACHE") or default).expanduser()
+
+
+def words(text: str | None) -> list[str]:
+    """A list as people type it: with commas, spaces or line breaks between."""
+    return list(dict.fromkeys(re.findall(r"[^\s,;\"'\[\]]+", text or "")))

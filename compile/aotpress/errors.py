@@ -33,6 +33,10 @@ class GateError(BuildError):
     """A compiled graph does not compute what eager computes."""
 
 
+class RefusedError(Error):
+    """The page does not do this for this caller, or not now."""
+
+
 class LoadError(Error):
     """`load(strict=True)` could not patch the model."""
 

@@ -37,6 +37,7 @@ _PROVENANCE = frozenset(
         *("_diffusers_version", "transformers_version", "_is_hf_initialized", "_hf_peft_config_loaded"),
         "peft_config",
         *("_is_param", "extra_repr"),  # left by torchao
+        "_dynamo_static_input_type",  # left on a quantised weight by torch.compile
         *("_diffusers_hook", "_hf_hook", "_old_forward"),  # these hooks act by replacing `forward`
     )
 )

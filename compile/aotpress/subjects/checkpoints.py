@@ -108,7 +108,7 @@ class Downloader:
         try:
             futures = [pool.submit(download, file, tqdm_class=Meter) for file in files]
             while wait(futures, timeout=1).not_done:
-                self._log.progress(f"{sum(chunks) / 1e9:.2f} of {size / 1e9:.2f} GB")
+                self._log.progress(f"{sum(chunks) / 1e6:,.0f} of {size / 1e6:,.0f} MB")
             for future in futures:
                 future.result()
         finally:

@@ -1,97 +1,155 @@
-"""The page's layout and handlers."""
+"""The page's layout, and what its buttons do."""
 
-import shutil
-import tempfile
-from html import escape
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from ..config import read_config, shipped
-from ..environment import expected
 from ..errors import Error
 from ..store import Location, open_store
 from ..workers import Runner
-from . import views
-from .press import Outcome, Press
+from . import access, api, files, views
+from .access import Caller, identify
+from .desk import Desk
+
+_PARTS = ("header", "models", "progress", "log", "results", "catalogue")
+_QUIET: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visibility": "private"}
+# The table of models is plain HTML, so the browser fills in the first input: whether each name is ticked.
+_TICKED = """(_, ...rest) => {
+    const boxes = [...document.querySelectorAll("#models input")];
+    return [Object.fromEntries(boxes.map(box => [box.value, box.checked])), ...rest];
+}"""
+_EXAMPLE = """\
+model = "owner/name"
+
+[[examples]]
+prompt = "A lighthouse at dawn"
+num_inference_steps = 20"""
+
+
+class Page(gr.Blocks):
+    def __init__(self, desk: Desk) -> None:
+        super().__init__(title="aotpress", analytics_enabled=False)
+        self._desk = desk
+        self._parts = {name: gr.HTML(elem_id=name, apply_default_css=False, render=False) for name in _PARTS}
+        with self:
+            self._ticked = gr.JSON(visible=False)
+            self._seen = gr.State({})
+            self._parts["header"].render()
+            with gr.Tab("Build"):
+                self._build_tab()
+            with gr.Tab("Catalogue", render_children=True):
+                self._parts["catalogue"].render()
+            with gr.Tab("Add a model"):
+                self._add_tab()
+            self._poll_on(gr.Timer(1).tick)
+            self._poll_on(self.load)
+            api.add_endpoints(desk)
+
+    @property
+    def expects_oauth(self) -> bool:
+        """Brings Gradio's sign-in routes. Its LoginButton fails on a profile that lists organisations."""
+        return access.can_sign_in()
+
+    def launch(self, *args: Any, **options: Any) -> Any:
+        ours: dict[str, Any] = {
+            "theme": _theme(),
+            "css_paths": Path(__file__).with_name("page.css"),
+            "app_kwargs": {"routes": files.routes(self._desk)},
+            "footer_links": ["api"],
+            "max_file_size": 1,  # Gradio's upload route is open to all, and the page has no use for it
+            "run_history": False,
+            "ssr_mode": False,
+        }
+        if not access.space():  # where nobody has to sign in
+            ours |= {"server_name": "127.0.0.1", "share": False}
+        return super().launch(*args, **ours | options)
+
+    def _build_tab(self) -> None:
+        with gr.Row():
+            with gr.Column(min_width=320):
+                self._parts["models"].render()
+                with gr.Row():
+                    force = gr.Checkbox(label="Rebuild what is published", container=False)
+                    self._autotune = gr.Checkbox(label="max_autotune (4x the quota)", container=False)
+                with gr.Row():
+                    self._start = gr.Button("Compile & publish", variant="primary", scale=2)
+                    self._resume = gr.Button("Go on", visible=False, min_width=90)
+                    self._cancel = gr.Button("Cancel", variant="stop", visible=False, min_width=90)
+                notice = gr.HTML(elem_id="notice", apply_default_css=False)
+            with gr.Column(min_width=320):
+                self._parts["progress"].render()
+                self._parts["log"].render()
+        self._parts["results"].render()
+
+        def start(caller: Caller, ticked: Any, autotune: bool, rebuild: bool) -> None:
+            self._desk.start(caller, [name for name in ticked or () if ticked[name]], autotune, rebuild)
+
+        self._on_click(self._start, start, [self._ticked, self._autotune, force], notice)
+        self._on_click(self._resume, self._desk.resume, [], notice)
+        self._on_click(self._cancel, self._desk.cancel, [], notice)
+
+    def _add_tab(self) -> None:
+        with gr.Row(equal_height=True):
+            with gr.Column(min_width=300):
+                model = gr.Textbox(label="Hub id", placeholder="owner/name", info="Of a diffusers pipeline.")
+                prompt = gr.Textbox(
+                    label="Prompt", info="For the samples. Leave it empty if the model takes none."
+                )
+                name = gr.Textbox(label="Name", info="Of the package. By default, the model's.")
+            toml = gr.Textbox(
+                label="Or a config in TOML", placeholder=_EXAMPLE, lines=10, elem_id="toml", min_width=300
+            )
+
+        def add(caller: Caller, *fields: str | None) -> str:
+            added = self._desk.add(caller, *(each or "" for each in fields))
+            return f"{added} passed the checks. Tick it under Build to compile it."
+
+        button = gr.Button("Check and add", variant="primary", elem_classes="alone")
+        notice = gr.HTML(apply_default_css=False)
+        button.click(None, outputs=notice, js="() => '<p class=notice>Checking ...</p>'")
+        self._on_click(button, add, [model, prompt, toml, name], notice)
+
+    def _on_click(
+        self, button: gr.Button, act: Callable[..., str | None], inputs: list[Any], notice: gr.HTML
+    ) -> None:
+        def handle(request: gr.Request, *values: Any) -> str:
+            try:
+                return views.render("notice", text=act(identify(request), *values), is_error=False)
+            except Error as error:
+                return views.render("notice", text=str(error), is_error=True)
+
+        js = _TICKED if self._ticked in inputs else None
+        self._poll_on(button.click(handle, inputs, notice, js=js, **_QUIET).then)
+
+    def _poll_on(self, trigger: Callable[..., Any]) -> None:
+        outputs = [self._seen, *self._parts.values(), self._start, self._resume, self._cancel]
+        trigger(self._poll, [self._ticked, self._autotune, self._seen], outputs, js=_TICKED, **_QUIET)
+
+    def _poll(self, ticked: Any, autotune: bool, seen: dict[str, Any], request: gr.Request) -> dict[Any, Any]:
+        self._desk.visit(caller := identify(request))
+        parts = views.parts(self._desk, caller, ticked or {}, bool(autotune))
+        run, may = self._desk.press.run, caller.is_maintainer
+        keys = {name: key for name, (key, _) in parts.items()} | {"buttons": (run.state, may)}
+        news: dict[Any, Any] = {
+            self._parts[name]: html() for name, (key, html) in parts.items() if key != seen.get(name)
+        }
+        if keys["buttons"] != seen.get("buttons"):
+            news[self._start] = gr.update(interactive=may and not run.active)
+            news[self._resume] = gr.update(visible=may and run.state == "paused")
+            news[self._cancel] = gr.update(visible=may and run.state in ("running", "paused"))
+        return news | {self._seen: keys}
+
+
+def _theme() -> Any:
+    fonts: dict[str, Any] = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
+    return gr.themes.Default(primary_hue="indigo", **fonts).set(body_text_color_subdued="*neutral_500")
 
 
 def create_page(to: Location | None = None) -> gr.Blocks:
-    press, environment = Press(open_store(to), Runner()), expected()
-
-    with gr.Blocks(title="aotpress", analytics_enabled=False) as page:
-        gr.HTML(views.header(press.store, environment))
-        with gr.Row():
-            with gr.Column(scale=1, min_width=260):
-                default = "flux-dev" if environment.cuda else "ddpm-cifar10"
-                names = gr.CheckboxGroup(list(shipped()), value=[default], label="Models")
-                max_autotune = gr.Checkbox(
-                    label="max_autotune", info="Takes several times the GPU time, and is rarely faster."
-                )
-                force = gr.Checkbox(label="Rebuild what is published")
-                button = gr.Button("Compile & publish", variant="primary")
-            with gr.Column(scale=2, min_width=300):
-                progress = gr.HTML(views.progress(press.run), elem_id="progress")
-                log = gr.HTML(views.log(press.run), elem_id="log")
-
-        # What this tab shows already: the run's number, with its count of events and of outcomes.
-        logged, finished = gr.State((0, 0)), gr.State((0, 0))
-
-        @gr.render(triggers=[finished.change], show_progress="hidden")  # type: ignore[untyped-decorator]
-        def show_outcomes() -> None:
-            for outcome in list(press.run.outcomes):
-                _show(outcome, press)
-
-        def poll(shown: tuple[int, int]) -> tuple[Any, ...]:
-            count, run = press.count, press.run
-            now, done = (count, len(run.events)), (count, len(run.outcomes))
-            lines = gr.skip() if now == shown else views.log(run)
-            return views.progress(run), lines, now, done, gr.Button(interactive=not run.active)
-
-        def start(chosen: list[str], autotune: bool, rebuild: bool) -> None:
-            if not chosen:
-                raise gr.Error("Choose at least one model.", print_exception=False)
-            try:
-                configs = [read_config(name) for name in chosen]
-            except Error as error:
-                raise gr.Error(escape(str(error)), print_exception=False) from error
-            if not press.start(configs, force=rebuild, max_autotune=autotune):
-                gr.Info("A run is going on already.")
-
-        clicked = button.click(start, [names, max_autotune, force], api_name="start")
-        for trigger in (gr.Timer(1).tick, page.load, clicked.then):
-            shown = [progress, log, logged, finished, button]
-            trigger(
-                poll,
-                [logged],
-                shown,
-                show_progress="hidden",
-                concurrency_limit=None,
-                api_visibility="private",
-            )
-    return page  # type: ignore[no-any-return]
+    return Page(Desk(open_store(to), Runner()))
 
 
 def launch(page: gr.Blocks) -> None:
-    theme = gr.themes.Default(
-        primary_hue="indigo", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
-    )
-    page.launch(theme=theme, css_paths=Path(__file__).with_name("page.css"))
-
-
-def _show(outcome: Outcome, press: Press) -> None:
-    gr.HTML(views.verdict(outcome.result, press.store), elem_classes="verdict")
-    if outcome.samples:
-        with gr.Row():
-            for label, file in zip(("Eager", "AOTI"), outcome.samples, strict=True):
-                _show_sample(label, file)
-
-
-def _show_sample(label: str, file: Path) -> None:
-    options: dict[str, Any] = {"label": label, "height": 420, "interactive": False, "elem_classes": "sample"}
-    copy = shutil.copy(file, tempfile.mkdtemp(prefix="aotpress-"))  # Gradio serves no file from the store
-    if file.suffix == ".mp4":
-        gr.Video(copy, autoplay=True, loop=True, **options)
-    else:
-        gr.Image(copy, **options)
+    page.launch()

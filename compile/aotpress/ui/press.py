@@ -1,78 +1,126 @@
-"""The one run that the server makes at a time. It belongs to no tab: tabs only look at it."""
+"""Carries out the one run that the server makes at a time, in a thread of its own."""
 
 from __future__ import annotations
 
 import contextvars
 import threading
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from .. import workflow
 from ..config import Config
-from ..errors import StoreError
-from ..events import Event
-from ..store import Store
+from ..environment import expected
+from ..errors import GpuRefusedError, RefusedError, StoreError, TokenExpiredError
+from ..events import Event, Log, Stop
+from ..manifest import Manifest
+from ..store.base import failure_log
 from ..workflow import Result, Runner
+from .run import Run
+from .shelf import Shelf
+
+if TYPE_CHECKING:
+    from ..build import Order
+
+Work = Callable[[Run], Iterator[Result]]
+"""Does a run's pending items."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    result: Result
-    samples: tuple[Path, Path] | None
-    """Eager's, then AOTI's."""
-
-
-@dataclass
-class Run:
-    names: Sequence[str] = ()
-    events: list[Event] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)
-    last_event_at: float = field(default_factory=time.monotonic)
-
-    @property
-    def active(self) -> bool:
-        return len(self.outcomes) < len(self.names)
-
-    def add(self, event: Event) -> None:
-        self.events.append(event)
-        self.last_event_at = time.monotonic()
+class _Pause(Stop):
+    def __init__(self, refusal: GpuRefusedError) -> None:
+        self.refusal = refusal
 
 
 class Press:
-    def __init__(self, store: Store, runner: Runner) -> None:
-        self.store = store
+    def __init__(self, shelf: Shelf, runner: Runner) -> None:
         self.run = Run()
-        self.count = 0
-        """How many runs have started."""
+        self._shelf = shelf
         self._runner = runner
-        self._starting = threading.Lock()
+        self._lock = threading.RLock()
+        self._work: Work = lambda _: iter(())
+        self._request = contextvars.Context()
+        """Of the starter's latest request. It holds the token that ZeroGPU charges, which soon expires."""
+        self._retried: set[str] = set()
 
-    def start(self, configs: Sequence[Config], *, force: bool, max_autotune: bool) -> bool:
-        """False if a run is going on already."""
-        with self._starting:
+    def start(self, run: Run, work: Work) -> None:
+        with self._lock:
             if self.run.active:
-                return False
-            self.run = run = Run([config.name for config in configs])
-            self.count += 1
+                raise RefusedError("A run is going on already. Wait for it, or cancel it.")
+            self.run, self._work, self._retried = run, work, set()
+            self._begin()
 
-        def work() -> None:
-            options = {"force": force, "max_autotune": max_autotune}
-            for result in workflow.run(configs, self.store, run.add, runner=self._runner, **options):
-                run.outcomes.append(Outcome(result, self._samples(result, run)))
+    def resume(self, caller: str | None) -> None:
+        """From here on, the quota is this caller's."""
+        with self._lock:
+            if self.run.state != "paused":
+                raise RefusedError("No run is paused. Start a new one.")
+            self.run.starter = caller
+            self._begin()
 
-        # Not in the click's handler, which dies with its tab. The context holds the visitor's quota token.
-        threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-        return True
+    def cancel(self) -> None:
+        with self._lock:
+            if self.run.state == "paused":
+                self.run.end()
+            elif self.run.active:
+                self.run.state = "cancelling"
 
-    def _samples(self, result: Result, run: Run) -> tuple[Path, Path] | None:
-        if result.manifest is None or (samples := result.manifest.samples) is None:
-            return None
-        folder = f"{result.manifest.folder}/samples"
+    def renew(self, caller: str | None) -> None:
+        """Call it in each request of a maintainer. The starter's brings a new token."""
+        with self._lock:
+            run = self.run
+            if caller != run.starter:
+                return
+            self._request = contextvars.copy_context()
+            if isinstance(run.refusal, TokenExpiredError) and run.pending[0].name not in self._retried:
+                self._retried.add(run.pending[0].name)
+                self._begin()
+
+    def builds(self, configs: Sequence[Config], force: bool, max_autotune: bool) -> Work:
+        def work(run: Run) -> Iterator[Result]:
+            for config in configs:
+                if run.items[config.name].result is None:
+                    run.listen(Event(config.name, "progress", "checking"))
+                    (result,) = workflow.run(
+                        [config],
+                        self._shelf.store,
+                        run.listen,
+                        force=force,
+                        max_autotune=max_autotune,
+                        runner=self._on_gpu,
+                    )
+                    if result.status == "failed":
+                        self._keep_log(run, config.name)
+                    yield result
+
+        return work
+
+    def _begin(self) -> None:
+        self.run.state, self.run.refusal, self._request = "running", None, contextvars.copy_context()
+        # Not in the click's handler, which dies with its tab.
+        threading.Thread(target=self._carry_out, args=(self.run, self._work), daemon=True).start()
+
+    def _carry_out(self, run: Run, work: Work) -> None:
+        refusal = None
         try:
-            if now := self.store.snapshot():
-                return now.fetch(f"{folder}/{samples.eager}"), now.fetch(f"{folder}/{samples.aoti}")
+            for result in work(run):
+                self._shelf.refresh()  # first, since the result's samples are served from there
+                run.finish(result)
+        except Stop as stop:
+            refusal = stop.refusal if isinstance(stop, _Pause) else None
+        except Exception as error:  # noqa: BLE001  No tab may be left waiting for a thread that has died.
+            for item in run.pending:
+                run.finish(Result(item.name, "failed", Log(item.name, run.listen).failure(error)))
+        finally:
+            with self._lock:
+                run.end(refusal)
+
+    def _on_gpu(self, order: Order, log: Log) -> Manifest | None:
+        try:
+            return self._request.copy().run(self._runner, order, log)
+        except GpuRefusedError as refusal:
+            raise _Pause(refusal) from None
+
+    def _keep_log(self, run: Run, name: str) -> None:
+        try:
+            self._shelf.store.note(failure_log(name, expected().variant), run.text(name))
         except StoreError as error:
-            run.add(Event(result.name, "warning", f"the samples cannot be shown: {error}"))
-        return None
+            Log(name, run.listen).warning(f"this log is kept only until the next run. {error}")

@@ -1,74 +1,88 @@
-"""HTML for the parts of the page. All text is escaped here, since configs and logs hold users' words."""
+"""HTML for the parts of the page. The templates escape all text, since configs and logs hold users' words."""
 
 from __future__ import annotations
 
 import time
-from html import escape
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
 
-from ..environment import Environment
-from ..events import Event
-from ..store import Store
-from ..workflow import Result
-from .press import Run
+import jinja2
+from packaging.version import InvalidVersion, Version
 
-_LOG_LINES = 400
+from ..environment import expected
+from ..manifest import Check, Manifest
+from . import access
+from .access import Caller
+from .desk import Desk
+
+_LOG_LINES = 200
+
+Part = tuple[Hashable, Callable[[], str]]
+"""A key that changes whenever the HTML would, and the way to make that."""
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
 
 
-def header(store: Store, environment: Environment) -> str:
-    return (
-        "<h1>aotpress</h1><p>Compile with AOTInductor, verify against eager, publish.</p>"
-        f'<p class="facts">Builds for <code>{escape(environment.variant)}</code> '
-        f"go to <code>{escape(str(store))}</code></p>"
+def render(template: str, **values: Any) -> str:
+    return _templates.get_template(f"{template}.html").render(values, tightest=_tightest)
+
+
+def parts(desk: Desk, caller: Caller, ticked: Mapping[str, bool], max_autotune: bool) -> dict[str, Part]:
+    """By the name of the template. A tab is sent only those whose key it has not seen."""
+    inventory, run, source = desk.shelf.inventory, desk.press.run, str(desk.shelf.store)
+    rows = desk.rows(caller, max_autotune)
+    shared = {"may_read": desk.may_read(caller), "source": source}
+    moment = (run.number, run.state, len(run.events), int(time.monotonic()) if run.active else None)
+
+    def part(template: str, key: Hashable, values: Callable[[], dict[str, Any]]) -> tuple[str, Part]:
+        return template, ((key, caller, shared["may_read"]), lambda: render(template, **shared, **values()))
+
+    def header() -> dict[str, Any]:
+        return {"inventory": inventory, "environment": expected(), "caller": caller, "access": access}
+
+    def models() -> dict[str, Any]:
+        ticks = dict.fromkeys(inventory.preselected, True) | dict(ticked)
+        return {"rows": rows, "ticks": ticks}
+
+    def catalogue() -> dict[str, Any]:
+        return {"groups": _by_variant(inventory.packages), "failures": inventory.failures}
+
+    listed = tuple((each.folder, each.created) for each in inventory.packages), tuple(inventory.failures)
+    return dict(
+        [
+            part("header", inventory.read_at, header),
+            part(
+                "models", tuple((row.config.text, row.status, row.reason, row.quota) for row in rows), models
+            ),
+            part("progress", moment, lambda: {"run": run}),
+            part("log", moment, lambda: {"run": run, "events": run.events[-_LOG_LINES:]}),
+            part("results", (run.number, len(run.finished)), lambda: {"items": run.finished}),
+            part("catalogue", listed, catalogue),
+        ]
     )
 
 
-def progress(run: Run) -> str:
-    if not run.names:
-        return '<p class="facts">Choose models, then press the button.</p>'
-    chips = [_chip(each.result.name, each.result.status) for each in list(run.outcomes)]
-    for index, name in enumerate(run.names[len(chips) :]):
-        chips.append(_chip(name, "waiting") if index else _chip(name, "running", _stage(run, name)))
-    return f'<div class="chips">{"".join(chips)}</div>'
+def _by_variant(packages: Sequence[Manifest]) -> list[list[Manifest]]:
+    """The newest torch first."""
+
+    def age(package: Manifest) -> tuple[Version, str]:
+        try:
+            return Version(package.environment.torch), package.environment.variant
+        except InvalidVersion:
+            return Version("0"), package.environment.variant
+
+    return [list(group) for _, group in groupby(sorted(packages, key=age, reverse=True), age)]
 
 
-def log(run: Run) -> str:
-    events = run.events[-_LOG_LINES:]
-    shown = [event for event in events[:-1] if event.kind != "start"] + events[-1:]
-    return f'<div class="log" role="log"><div>{"".join(map(_line, shown))}</div></div>'
-
-
-def verdict(result: Result, store: Store) -> str:
-    parts = [f"<h3>{escape(result.name)} {_chip('', result.status)}</h3>"]
-    if result.error:
-        parts.append(f'<p class="cause">{escape(result.error)}</p>')
-    if built := result.manifest:
-        figures = {"maxdiff": f"{built.maxdiff:.1e}", "weights": built.weights}
-        if built.speedup:
-            figures["speed-up"] = f"{built.speedup:.2f}x"
-        if built.samples:
-            figures["samples"] = (
-                "identical" if built.samples.psnr is None else f"{built.samples.psnr:.1f} dB PSNR"
-            )
-        if built.slower_than_eager:
-            parts.append('<p class="cause">This package is slower than eager.</p>')
-        cells = (f"<div><dt>{key}</dt><dd>{value}</dd></div>" for key, value in figures.items())
-        parts.append(f"<dl>{''.join(cells)}</dl>")
-        snippet = f"aotpress.load(pipe, {str(store)!r}, name={result.name!r})"
-        parts.append(f"<pre><code>{escape(snippet)}</code></pre>")
-    return "".join(parts)
-
-
-def _stage(run: Run, name: str) -> str:
-    latest = run.events[-1:]
-    if latest and (latest[0].name, latest[0].kind) == (name, "start"):
-        return f"{latest[0].text}, {time.monotonic() - run.last_event_at:.0f} s"
-    return "running"
-
-
-def _chip(name: str, status: str, text: str | None = None) -> str:
-    label = f"<b>{escape(name)}</b> " if name else ""
-    return f'<span class="chip {status}">{label}{escape(text or status)}</span>'
-
-
-def _line(event: Event) -> str:
-    return f'<div class="{event.kind}-line">{escape(str(event))}</div>'
+def _tightest(package: Manifest) -> Check | None:
+    """The check that came nearest to its bound."""
+    checks = (check for graph in package.graphs for check in graph.checks)
+    return max(checks, key=lambda check: check.error / check.bound if check.bound else 0, default=None)

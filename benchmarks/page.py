@@ -1,0 +1,77 @@
+"""How soon the page answers while 50 tabs watch a real build: python page.py [LINES_OF_LOG]"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+
+TABS = 50
+SERVER = """
+import sys
+from aotpress.store import open_store
+from aotpress.ui.desk import Desk
+from aotpress.ui.page import Page
+from aotpress.workers import Runner
+
+def talkative(order, log):
+    for number in range(int(sys.argv[2])):
+        log.info(f"line {number} of a log that is far too long for anybody to read")
+    return Runner()(order, log)
+
+Page(Desk(open_store(sys.argv[1]), talkative)).launch()
+"""
+
+
+def measure(url: str) -> dict[str, list[float]]:
+    client = httpx.Client(base_url=url, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
+    events = client.get("/config").json()["dependencies"]
+    tick = next(each["id"] for each in events if "tick" in str(each["targets"]))
+    waits: dict[str, list[float]] = {"poll": [], "page load": []}
+    ended = []
+
+    def tab(number: int) -> None:
+        call = {"fn_index": tick, "data": [{}, False, None], "session_hash": str(number)}
+        time.sleep(number / TABS)
+        while not ended:
+            reply = client.post("/gradio_api/run/predict", json=call).raise_for_status()
+            waits["poll"].append(reply.elapsed.total_seconds())
+            if "verdict" in reply.text:
+                ended.append("published" if "Speed-up" in reply.text else "failed")
+            time.sleep(max(0, 1 - reply.elapsed.total_seconds()))
+
+    with ThreadPoolExecutor(TABS) as pool:
+        client.post("/gradio_api/call/start", json={"data": [["tiny-flux"], False, False]}).raise_for_status()
+        tabs = pool.map(tab, range(TABS))
+        while not ended:
+            waits["page load"].append(client.get("/").raise_for_status().elapsed.total_seconds())
+            time.sleep(2)
+        list(tabs)
+    print(f"The build was {ended[0]}.")
+    return waits
+
+
+def main(lines: str = "0") -> None:
+    with tempfile.TemporaryDirectory() as store:
+        began = time.monotonic()
+        server = subprocess.Popen(
+            [sys.executable, "-uc", SERVER, store, lines], stdout=subprocess.PIPE, text=True
+        )
+        try:
+            url = next(line.split()[-1] for line in server.stdout if "http://" in line)
+            print(f"The app started in {time.monotonic() - began:.1f} s.")
+            waits = measure(url)
+        finally:
+            server.kill()
+    for kind, seconds in waits.items():
+        cuts = statistics.quantiles(seconds, n=100, method="inclusive")
+        print(
+            f"{len(seconds)} x {kind}: median {cuts[49]:.3f} s, 99% {cuts[98]:.3f} s, worst {max(seconds):.3f} s"
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

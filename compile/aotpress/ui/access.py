@@ -1,0 +1,75 @@
+"""Who may change things. On a Space that is its maintainers. Elsewhere it is whoever reaches loopback."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import gradio as gr
+from huggingface_hub import HfApi
+from starlette.requests import Request
+
+from ..environment import words
+from ..errors import RefusedError, StoreError
+from ..store import requests
+
+_TRUST_SECONDS = 300
+"""For this long the Hub's answer about a token stands. It limits these questions severely."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str | None
+    is_maintainer: bool
+
+    def require_maintainer(self) -> None:
+        if not self.is_maintainer:
+            raise RefusedError(
+                f"{self.name} is not a maintainer here. The owner can add you to AOTPRESS_MAINTAINERS."
+                if self.name
+                else "Only maintainers may do this. Sign in with Hugging Face, or pass `oauth_token`."
+            )
+
+
+def space() -> str | None:
+    return os.environ.get("SPACE_ID")
+
+
+def can_sign_in() -> bool:
+    return bool(space() and os.environ.get("OAUTH_CLIENT_ID") and os.environ.get("SYSTEM") == "spaces")
+
+
+def identify(request: Request | gr.Request | None, token: str | None = None) -> Caller:
+    """By the session that signing in left, else by an API client's token."""
+    if not space():
+        return Caller(None, is_maintainer=True)
+    http = request.request if isinstance(request, gr.Request) else request
+    session = http.scope.get("session", {}).get("oauth_info", {}) if http else {}
+    if session.get("expires_at", 0) > time.time():
+        return _judged(session["userinfo"], "preferred_username")
+    return _bearer(token, int(time.time() / _TRUST_SECONDS)) if token else Caller(None, is_maintainer=False)
+
+
+@lru_cache(maxsize=256)
+def _bearer(token: str, _period: int) -> Caller:
+    try:
+        account = requests.ask("check the token", lambda: HfApi().whoami(token))
+    except StoreError:
+        raise RefusedError("The Hub did not confirm this token. Check it, and try again.") from None
+    # A read token is handed around freely, and any app that a maintainer signs in to gets an OAuth token.
+    if account.get("auth", {}).get("accessToken", {}).get("role") not in ("write", "fineGrained"):
+        raise RefusedError("This token may only read. Pass a write token or a fine-grained one.")
+    return _judged(account, "name")
+
+
+def _judged(account: Mapping[str, Any], key: str) -> Caller:
+    owner = str(space()).partition("/")[0].lower()
+    listed = [name.lstrip("@").lower() for name in words(os.environ.get("AOTPRESS_MAINTAINERS"))]
+    roles = {str(each.get(key)).lower(): each.get("roleInOrg") for each in account.get("orgs") or ()}
+    return Caller(
+        account[key], account[key].lower() in (owner, *listed) or roles.get(owner) in ("admin", "write")
+    )

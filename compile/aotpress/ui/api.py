@@ -1,0 +1,53 @@
+"""The named endpoints, for `gradio_client`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gradio as gr
+from gradio.events import api
+
+from ..errors import Error
+from .access import Caller, identify
+from .desk import Desk
+
+Token = gr.OAuthToken | None
+
+
+def add_endpoints(desk: Desk) -> None:
+    def answer(request: gr.Request, token: Token, act: Callable[[Caller], object]) -> dict[str, Any]:
+        try:
+            act(caller := identify(request, token.token if token else None))
+        except Error as error:
+            raise gr.Error(str(error), print_exception=False) from None
+        return desk.state(caller)
+
+    def start(
+        request: gr.Request,
+        token: Token,
+        chosen: list[str] | None = None,
+        autotune: bool = False,
+        rebuild: bool = False,
+    ) -> dict[str, Any]:
+        """Build and publish these configs, by default the preselected ones. Returns the state at once."""
+        return answer(request, token, lambda caller: desk.start(caller, chosen, autotune, rebuild))
+
+    def state(request: gr.Request, token: Token) -> dict[str, Any]:
+        """Each config's state, and the latest run with the end of its log."""
+        return answer(request, token, lambda _: None)
+
+    def cancel(request: gr.Request, token: Token) -> dict[str, Any]:
+        """Stop the run. What it has published stays."""
+        return answer(request, token, desk.cancel)
+
+    def resume(request: gr.Request, token: Token) -> dict[str, Any]:
+        """Go on with a run that ZeroGPU has paused."""
+        return answer(request, token, desk.resume)
+
+    def add_model(
+        request: gr.Request, token: Token, model: str = "", prompt: str = "", toml: str = "", name: str = ""
+    ) -> dict[str, Any]:
+        """Check a config and add it: a Hub id with a prompt, or TOML."""
+        return answer(request, token, lambda caller: desk.add(caller, model, prompt, toml, name))
+
+    for endpoint in (start, state, cancel, resume, add_model):
+        api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)

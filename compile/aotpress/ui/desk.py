@@ -1,0 +1,115 @@
+"""All that a caller may ask of the server. The page and the API both come through here."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ..config import Config, parse_config, shipped, suggestion
+from ..environment import expected
+from ..errors import ConfigError
+from ..events import Log, redact, to_logger
+from ..store import Store
+from ..workflow import Runner
+from .access import Caller
+from .press import Press
+from .run import Item, Run
+from .shelf import Row, Shelf
+
+_LOG_LINES = 200
+
+
+class Desk:
+    def __init__(self, store: Store, runner: Runner) -> None:
+        self.shelf = Shelf(store)
+        self.press = Press(self.shelf, runner)
+
+    def start(self, caller: Caller, names: Sequence[str] | None, max_autotune: bool, force: bool) -> None:
+        caller.require_maintainer()
+        configs = self._configs(names)
+        run = Run((config.name for config in configs), caller.name)
+        self.press.start(run, self.press.builds(configs, force, max_autotune))
+
+    def cancel(self, caller: Caller) -> None:
+        caller.require_maintainer()
+        self.press.cancel()
+
+    def resume(self, caller: Caller) -> None:
+        caller.require_maintainer()
+        self.press.resume(caller.name)
+
+    def add(self, caller: Caller, model: str, prompt: str, toml: str, name: str) -> str:
+        """Returns the new config's name."""
+        caller.require_maintainer()
+        if bool(model.strip()) == bool(toml.strip()):
+            raise ConfigError("Give either a Hub id and a prompt, or a config in TOML.")
+        if not toml.strip():
+            example = f"prompt = {json.dumps(prompt, ensure_ascii=False)}\n" if prompt.strip() else ""
+            toml = f"model = {json.dumps(model.strip())}\n\n[[examples]]\n{example}"
+        if redact(toml) != toml:
+            raise ConfigError("The config holds a token, and configs are published. Remove it.")
+        config = parse_config(toml, name.strip())
+        if config.name in shipped():
+            raise ConfigError(f"{config.name} is the name of a shipped config. Choose another name.")
+        if not name.strip() and config.name in self.shelf.inventory.configs:
+            raise ConfigError(f"{config.name} has been added already. To replace it, give that name.")
+
+        from .. import subjects  # takes seconds to import
+
+        subjects.check(config, Log(config.name, to_logger))
+        self.shelf.add(config)
+        return config.name
+
+    def visit(self, caller: Caller) -> None:
+        """Each look at the state goes through this."""
+        self.shelf.refresh_soon()
+        if caller.is_maintainer:
+            self.press.renew(caller.name)
+
+    def may_read(self, caller: Caller) -> bool:
+        """Samples, logs, causes of failure and added configs."""
+        return caller.is_maintainer or not self.shelf.inventory.is_private
+
+    def rows(self, caller: Caller, max_autotune: bool = False) -> list[Row]:
+        known = None if self.may_read(caller) else shipped()
+        return [
+            row for row in self.shelf.inventory.rows[max_autotune] if not known or row.config.name in known
+        ]
+
+    def state(self, caller: Caller) -> dict[str, Any]:
+        self.visit(caller)
+        run, details = self.press.run, self.may_read(caller)
+        return {
+            "variant": expected().variant,
+            "destination": str(self.shelf.store),
+            "configs": [
+                {"name": row.config.name, "status": row.status, "reason": row.reason, "quota": row.quota}
+                for row in self.rows(caller)
+            ],
+            "state": run.state,
+            "paused_because": str(run.refusal) if run.refusal else None,
+            "run": [_item(item, details) for item in run.items.values()],
+            "log": [str(event) for event in run.events[-_LOG_LINES:] if details and event.kind != "origin"],
+        }
+
+    def _configs(self, names: Sequence[str] | None) -> list[Config]:
+        inventory = self.shelf.inventory
+        names = inventory.preselected if names is None else [names] if isinstance(names, str) else names
+        if not names:
+            raise ConfigError("Choose at least one model.")
+        for name in map(str, names):
+            if name not in inventory.configs:
+                raise ConfigError(f"There is no config named {name!r}. {suggestion(name, inventory.configs)}")
+        return [inventory.configs[name] for name in dict.fromkeys(names)]
+
+
+def _item(item: Item, details: bool) -> dict[str, Any]:
+    result = item.result if details else None
+    return {
+        "name": item.name,
+        "status": item.status,
+        "stage": item.activity if details and item.status == "running" else None,
+        "error": result and result.error,
+        "location": result and result.location,
+    }

@@ -1,0 +1,112 @@
+"""The page on a public Space: Gradio's real sign-in, against a loopback provider and Hub."""
+
+import httpx
+import pytest
+from gradio_client import Client
+from gradio_client.exceptions import AppError
+from playwright.sync_api import expect
+
+from aotpress.errors import RefusedError
+from aotpress.ui.access import identify
+from fake_hub import WRITER
+from fake_sign_in import FakeSignIn
+from processes import app, eventually
+
+
+def account(name, role=None, organisation="team", token="write"):
+    organisations = [{"name": organisation, "preferred_username": organisation, "roleInOrg": role}]
+    auth = {"accessToken": {"role": token}} if token else {}
+    return {"name": name, "preferred_username": name, "orgs": organisations, "auth": auth}
+
+
+@pytest.mark.parametrize(
+    ("space", "who", "may"),
+    [
+        ("Owner/press", account("owner"), True),
+        ("team/press", account("member", "admin"), True),
+        ("team/press", account("member", "write", token="fineGrained"), True),
+        ("team/press", account("Listed"), True),
+        ("team/press", account("member", "contributor"), False),
+        ("team/press", account("member", "read"), False),
+        ("team/press", account("stranger", "admin", organisation="other"), False),
+        ("team/press", account("list"), False),
+    ],
+)
+def test_who_is_a_maintainer(hub, monkeypatch, space, who, may):
+    monkeypatch.setenv("SPACE_ID", space)
+    monkeypatch.setenv("AOTPRESS_MAINTAINERS", "first, @listed")
+    hub.accounts[token := f"hf_{id(who)}"] = who
+    assert identify(None, token).is_maintainer is may
+
+
+@pytest.mark.parametrize("who", [account("owner", token="read"), account("owner", token=None), None])
+def test_a_token_has_to_be_the_maintainers_own_and_able_to_write(hub, monkeypatch, who):
+    monkeypatch.setenv("SPACE_ID", "owner/press")
+    hub.accounts[token := f"hf_{id(who)}"] = who
+    with pytest.raises(RefusedError, match="token"):
+        identify(None, token)
+
+
+def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_path):
+    store, package = built("tiny-flux")
+    hub.upload_folder("team/aoti", store)
+    hub.private.add("team/aoti")
+    hub.commit("team/Model", {"model_index.json": b'{"_class_name": "FluxPipeline"}', "big.safetensors": b""})
+    hub.accounts |= {"hf_member": account("member", "write"), "hf_stranger": account("stranger")}
+    space = {"SPACE_ID": "team/press", "SPACE_AUTHOR_NAME": "team", "AOTI_DATASET_REPO": "team/aoti"}
+    files = [f"{package.folder}/{name}" for name in ("samples/aoti.png", "difference.png", "build.log")]
+
+    with FakeSignIn() as provider, app(tmp_path, **space, **provider.variables) as server:
+
+        def signed_in(who):
+            provider.account, page = who, visit(server.url)
+            page.get_by_role("link", name="Sign in with Hugging Face").click()
+            expect(page.get_by_role("link", name=f"Sign out {who['name']}")).to_be_visible()
+            return page
+
+        page = signed_in(account("member", "write"))
+        expect(page.locator(".model", has=page.get_by_label("tiny-flux"))).to_contain_text("published")
+        page.get_by_label("ddpm-cifar10").uncheck()
+        page.get_by_label("tiny-flux").check()
+        page.get_by_role("button", name="Compile & publish").click()
+        expect(page.locator("#results .skipped")).to_be_visible()
+        expect(page.locator("#results").get_by_alt_text("AOTI")).not_to_have_js_property("naturalWidth", 0)
+        member = Client(server.url, oauth_token="hf_member")
+        added = member.predict(model="team/Model", prompt='a "secret"\n', api_name="/add_model")
+        assert "model" in [each["name"] for each in added["configs"]]
+        assert not any("safetensors" in request.path for request in hub.requests)
+        head = hub.head("team/aoti")
+
+        for page in (visit(server.url), signed_in(account("stranger"))):
+            expect(page.locator("#progress")).to_contain_text("skipped")
+            expect(page.get_by_role("button", name="Compile & publish")).to_be_disabled()
+            assert "already published" not in page.content()
+            assert "files/" not in page.locator("#results, #catalogue").evaluate_all(
+                "all => all.map(x => x.innerHTML).join()"
+            )
+            for file in [*files, "run.log"]:
+                assert page.evaluate("url => fetch(url).then(reply => reply.status)", f"files/{file}") == 403
+
+        for client in (Client(server.url), Client(server.url, oauth_token="hf_stranger")):
+            for endpoint in ("/start", "/cancel", "/resume", "/add_model"):
+                with pytest.raises(AppError, match="maintainer"):
+                    client.predict(api_name=endpoint)
+            state = client.predict(api_name="/state")
+            assert (state["log"], len(state["configs"])) == ([], len(added["configs"]) - 1)
+
+        # The buttons' own handlers have no name, and can still be called by their index.
+        events = httpx.get(f"{server.url}/config").json()["dependencies"]
+        clicks = [each for each in events if each["backend_fn"] and "click" in str(each["targets"])]
+        assert len(clicks) >= 4
+        for event in clicks:
+            call = {"fn_index": event["id"], "data": [None] * len(event["inputs"]), "session_hash": "a"}
+            assert "Only maintainers" in httpx.post(f"{server.url}/gradio_api/run/predict", json=call).text
+        assert httpx.post(f"{server.url}/gradio_api/upload", files={"files": b"file"}).status_code == 413
+        assert hub.head("team/aoti") == head
+
+        hub.private.clear()
+        member.predict(toml="extends = 'tiny-flux'", name="again", api_name="/add_model")
+        eventually(lambda: all(httpx.get(f"{server.url}/files/{file}").is_success for file in files))
+        for file in ("README.md", f"{package.folder}/manifest.json", "..%2Fstdout"):
+            assert httpx.get(f"{server.url}/files/{file}").status_code == 404
+        assert WRITER not in visit(server.url).content()
