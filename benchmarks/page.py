@@ -1,4 +1,7 @@
-"""How soon the page answers while 50 tabs watch a real build: python page.py [LINES_OF_LOG]"""
+"""How soon the page answers while 50 tabs watch a real build: python page.py [LINES_OF_LOG [warm|cold]]
+
+With `cold`, the click comes before the server has imported the libraries that builds need.
+"""
 
 import statistics
 import subprocess
@@ -11,7 +14,7 @@ import httpx
 
 TABS = 50
 SERVER = """
-import sys
+import sys, time
 from aotpress.store import open_store
 from aotpress.ui.desk import Desk
 from aotpress.ui.page import Page
@@ -20,28 +23,42 @@ from aotpress.workers import Runner
 def talkative(order, log):
     for number in range(int(sys.argv[2])):
         log.info(f"line {number} of a log that is far too long for anybody to read")
+        if number % 100 == 0:
+            time.sleep(0.01)
     return Runner()(order, log)
 
-Page(Desk(open_store(sys.argv[1]), talkative)).launch()
+desk = Desk(open_store(sys.argv[1]), talkative)
+if sys.argv[3] == "warm":
+    desk.libraries.load()
+Page(desk).launch()
 """
 
 
 def measure(url: str) -> dict[str, list[float]]:
     client = httpx.Client(base_url=url, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
     events = client.get("/config").json()["dependencies"]
-    tick = next(each["id"] for each in events if "tick" in str(each["targets"]))
+    poll, redraw = (
+        next(each["id"] for each in events if on in str(each["targets"])) for on in ("tick", "change")
+    )
     waits: dict[str, list[float]] = {"poll": [], "page load": []}
     ended = []
 
+    def ask(tab: int, event: int, data: list[object]) -> httpx.Response:
+        call = {"fn_index": event, "data": data, "session_hash": str(tab)}
+        reply = client.post("/gradio_api/run/predict", json=call).raise_for_status()
+        waits["poll"].append(reply.elapsed.total_seconds())
+        return reply
+
     def tab(number: int) -> None:
-        call = {"fn_index": tick, "data": [{}, False, None], "session_hash": str(number)}
+        """Makes the requests that a browser makes."""
         time.sleep(number / TABS)
+        outline = None
         while not ended:
-            reply = client.post("/gradio_api/run/predict", json=call).raise_for_status()
-            waits["poll"].append(reply.elapsed.total_seconds())
-            if "verdict" in reply.text:
-                ended.append("published" if "Speed-up" in reply.text else "failed")
-            time.sleep(max(0, 1 - reply.elapsed.total_seconds()))
+            next_tick = time.monotonic() + 1
+            before, outline = outline, ask(number, poll, [False, None]).json()["data"][-1]
+            if outline != before and "verdict" in (text := ask(number, redraw, [{}, False, None]).text):
+                ended.append("published" if "Speed-up" in text else "failed")
+            time.sleep(max(0, next_tick - time.monotonic()))
 
     with ThreadPoolExecutor(TABS) as pool:
         client.post("/gradio_api/call/start", json={"data": [["tiny-flux"], False, False]}).raise_for_status()
@@ -54,11 +71,11 @@ def measure(url: str) -> dict[str, list[float]]:
     return waits
 
 
-def main(lines: str = "0") -> None:
+def main(lines: str = "0", start: str = "warm") -> None:
     with tempfile.TemporaryDirectory() as store:
         began = time.monotonic()
         server = subprocess.Popen(
-            [sys.executable, "-uc", SERVER, store, lines], stdout=subprocess.PIPE, text=True
+            [sys.executable, "-uc", SERVER, store, lines, start], stdout=subprocess.PIPE, text=True
         )
         try:
             url = next(line.split()[-1] for line in server.stdout if "http://" in line)
@@ -68,9 +85,7 @@ def main(lines: str = "0") -> None:
             server.kill()
     for kind, seconds in waits.items():
         cuts = statistics.quantiles(seconds, n=100, method="inclusive")
-        print(
-            f"{len(seconds)} x {kind}: median {cuts[49]:.3f} s, 99% {cuts[98]:.3f} s, worst {max(seconds):.3f} s"
-        )
+        print(f"{len(seconds)} x {kind}: 50% {cuts[49]:.3f}, 99% {cuts[98]:.3f}, worst {max(seconds):.3f} s")
 
 
 if __name__ == "__main__":

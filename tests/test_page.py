@@ -126,7 +126,7 @@ def test_an_added_config_that_fails_shows_its_cause_as_text_and_outlasts_a_resta
     page.get_by_role("tab", name="Build").click()
     build(page, "wrong")
     expect(page.locator("#results .cause")).to_contain_text("matches no module")
-    for part in ("#results .cause", "#log", "#models"):
+    for part in ("#results .cause", ".log", "#models"):
         expect(page.locator(part)).to_contain_text(MARKUP)
     expect(page.locator("#results pre")).to_be_hidden()
     page.get_by_text("Traceback", exact=True).click()

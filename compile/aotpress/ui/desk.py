@@ -6,13 +6,14 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ..config import Config, parse_config, shipped, suggestion
+from ..config import Config, parse_config, suggestion
 from ..environment import expected
 from ..errors import ConfigError
 from ..events import Log, redact, to_logger
 from ..store import Store
 from ..workflow import Runner
 from .access import Caller
+from .libraries import Libraries
 from .press import Press
 from .run import Item, Run
 from .shelf import Row, Shelf
@@ -23,7 +24,8 @@ _LOG_LINES = 200
 class Desk:
     def __init__(self, store: Store, runner: Runner) -> None:
         self.shelf = Shelf(store)
-        self.press = Press(self.shelf, runner)
+        self.libraries = Libraries(self.shelf.shipped.values())
+        self.press = Press(self.shelf, self.libraries, runner)
 
     def start(self, caller: Caller, names: Sequence[str] | None, max_autotune: bool, force: bool) -> None:
         caller.require_maintainer()
@@ -50,12 +52,13 @@ class Desk:
         if redact(toml) != toml:
             raise ConfigError("The config holds a token, and configs are published. Remove it.")
         config = parse_config(toml, name.strip())
-        if config.name in shipped():
+        if config.name in self.shelf.shipped:
             raise ConfigError(f"{config.name} is the name of a shipped config. Choose another name.")
         if not name.strip() and config.name in self.shelf.inventory.configs:
             raise ConfigError(f"{config.name} has been added already. To replace it, give that name.")
 
-        from .. import subjects  # takes seconds to import
+        self.libraries.load()
+        from .. import subjects
 
         subjects.check(config, Log(config.name, to_logger))
         self.shelf.add(config)
@@ -65,6 +68,7 @@ class Desk:
         """Each look at the state goes through this."""
         self.shelf.refresh_soon()
         if caller.is_maintainer:
+            self.libraries.load_soon()
             self.press.renew(caller.name)
 
     def may_read(self, caller: Caller) -> bool:
@@ -72,7 +76,7 @@ class Desk:
         return caller.is_maintainer or not self.shelf.inventory.is_private
 
     def rows(self, caller: Caller, max_autotune: bool = False) -> list[Row]:
-        known = None if self.may_read(caller) else shipped()
+        known = None if self.may_read(caller) else self.shelf.shipped
         return [
             row for row in self.shelf.inventory.rows[max_autotune] if not known or row.config.name in known
         ]

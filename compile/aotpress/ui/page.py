@@ -1,5 +1,6 @@
 """The page's layout, and what its buttons do."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import gradio as gr
 
 from ..errors import Error
+from ..manifest import digest
 from ..store import Location, open_store
 from ..workers import Runner
 from . import access, api, files, views
 from .access import Caller, identify
 from .desk import Desk
 
-_PARTS = ("header", "models", "progress", "log", "results", "catalogue")
+_PARTS = ("header", "models", "results", "catalogue")
 _QUIET: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visibility": "private"}
 # The table of models is plain HTML, so the browser fills in the first input: whether each name is ticked.
 _TICKED = """(_, ...rest) => {
@@ -35,7 +37,10 @@ class Page(gr.Blocks):
         self._parts = {name: gr.HTML(elem_id=name, apply_default_css=False, render=False) for name in _PARTS}
         with self:
             self._ticked = gr.JSON(visible=False)
-            self._seen = gr.State({})
+            self._moment, self._seen = gr.State(), gr.State({})
+            self._outline = gr.Textbox(
+                visible="hidden"
+            )  # a State tells of its changes through the queue only
             self._parts["header"].render()
             with gr.Tab("Build"):
                 self._build_tab()
@@ -45,6 +50,9 @@ class Page(gr.Blocks):
                 self._add_tab()
             self._poll_on(gr.Timer(1).tick)
             self._poll_on(self.load)
+            outputs = [self._seen, *self._parts.values(), self._start, self._resume, self._cancel]
+            inputs = [self._ticked, self._autotune, self._seen]
+            self._outline.change(self._redraw, inputs, outputs, js=_TICKED, **_QUIET)
             api.add_endpoints(desk)
 
     @property
@@ -57,11 +65,13 @@ class Page(gr.Blocks):
             "theme": _theme(),
             "css_paths": Path(__file__).with_name("page.css"),
             "app_kwargs": {"routes": files.routes(self._desk)},
-            "footer_links": ["api"],
+            "footer_links": ["api", "gradio"],
             "max_file_size": 1,  # Gradio's upload route is open to all, and the page has no use for it
             "run_history": False,
             "ssr_mode": False,
         }
+        # Imports keep the interpreter busy for seconds, and the server has to get its turns.
+        sys.setswitchinterval(0.0005)
         if not access.space():  # where nobody has to sign in
             ours |= {"server_name": "127.0.0.1", "share": False}
         return super().launch(*args, **ours | options)
@@ -79,8 +89,7 @@ class Page(gr.Blocks):
                     self._cancel = gr.Button("Cancel", variant="stop", visible=False, min_width=90)
                 notice = gr.HTML(elem_id="notice", apply_default_css=False)
             with gr.Column(min_width=320):
-                self._parts["progress"].render()
-                self._parts["log"].render()
+                self._live = gr.HTML(elem_id="live", apply_default_css=False)
         self._parts["results"].render()
 
         def start(caller: Caller, ticked: Any, autotune: bool, rebuild: bool) -> None:
@@ -124,22 +133,27 @@ class Page(gr.Blocks):
         self._poll_on(button.click(handle, inputs, notice, js=js, **_QUIET).then)
 
     def _poll_on(self, trigger: Callable[..., Any]) -> None:
-        outputs = [self._seen, *self._parts.values(), self._start, self._resume, self._cancel]
-        trigger(self._poll, [self._ticked, self._autotune, self._seen], outputs, js=_TICKED, **_QUIET)
+        trigger(
+            self._poll, [self._autotune, self._moment], [self._live, self._moment, self._outline], **_QUIET
+        )
 
-    def _poll(self, ticked: Any, autotune: bool, seen: dict[str, Any], request: gr.Request) -> dict[Any, Any]:
+    def _poll(self, autotune: bool, moment: object, request: gr.Request) -> tuple[Any, object, str]:
+        """Gradio spends a millisecond on each output, even a skipped one, so `_redraw` has the rest."""
         self._desk.visit(caller := identify(request))
+        live, parts = views.live(self._desk, caller), views.parts(self._desk, caller, {}, bool(autotune))
+        outline = repr([self._desk.press.run.state, *(each.key for each in parts.values())])
+        return gr.skip() if live.key == moment else live.html(), live.key, digest(outline)
+
+    def _redraw(self, ticked: Any, autotune: bool, seen: dict[str, object], request: gr.Request) -> list[Any]:
+        caller, run = identify(request), self._desk.press.run
         parts = views.parts(self._desk, caller, ticked or {}, bool(autotune))
-        run, may = self._desk.press.run, caller.is_maintainer
-        keys = {name: key for name, (key, _) in parts.items()} | {"buttons": (run.state, may)}
-        news: dict[Any, Any] = {
-            self._parts[name]: html() for name, (key, html) in parts.items() if key != seen.get(name)
-        }
-        if keys["buttons"] != seen.get("buttons"):
-            news[self._start] = gr.update(interactive=may and not run.active)
-            news[self._resume] = gr.update(visible=may and run.state == "paused")
-            news[self._cancel] = gr.update(visible=may and run.state in ("running", "paused"))
-        return news | {self._seen: keys}
+        return [
+            {name: part.key for name, part in parts.items()},
+            *(gr.skip() if parts[name].key == seen.get(name) else parts[name].html() for name in self._parts),
+            gr.update(interactive=caller.is_maintainer and not run.active),
+            gr.update(visible=caller.is_maintainer and run.state == "paused"),
+            gr.update(visible=caller.is_maintainer and run.state in ("running", "paused")),
+        ]
 
 
 def _theme() -> Any:

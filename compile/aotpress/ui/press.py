@@ -15,6 +15,7 @@ from ..events import Event, Log, Stop
 from ..manifest import Manifest
 from ..store.base import failure_log
 from ..workflow import Result, Runner
+from .libraries import Libraries
 from .run import Run
 from .shelf import Shelf
 
@@ -31,9 +32,10 @@ class _Pause(Stop):
 
 
 class Press:
-    def __init__(self, shelf: Shelf, runner: Runner) -> None:
+    def __init__(self, shelf: Shelf, libraries: Libraries, runner: Runner) -> None:
         self.run = Run()
         self._shelf = shelf
+        self._libraries = libraries
         self._runner = runner
         self._lock = threading.RLock()
         self._work: Work = lambda _: iter(())
@@ -79,6 +81,7 @@ class Press:
             for config in configs:
                 if run.items[config.name].result is None:
                     run.listen(Event(config.name, "progress", "checking"))
+                    self._libraries.load()
                     (result,) = workflow.run(
                         [config],
                         self._shelf.store,

@@ -61,14 +61,14 @@ class Shelf:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._lock = threading.Lock()
-        self._shipped: dict[str, Config] = {}
+        self.shipped: dict[str, Config] = {}
         self._broken: list[Finding] = []
         for name in shipped():
             try:
-                self._shipped[name] = read_config(name)
+                self.shipped[name] = read_config(name)
             except ConfigError as error:
                 self._broken.append(Finding("config", f"{name} is left out", str(error)))
-        self._inventory = self._unread(self._shipped, [])
+        self._inventory = self._unread(self.shipped, [])
         self._first_reading = threading.Thread(target=self.refresh, daemon=True)
         self._first_reading.start()
         self._patience_ends = time.monotonic() + _PATIENCE_SECONDS
@@ -115,8 +115,8 @@ class Shelf:
                 zip(names, pool.map(partial(workflow.history, snapshot=snapshot), names), strict=True)
             )
 
-        added = {name: each for name, each in _added(snapshot, problems).items() if name not in self._shipped}
-        configs = added | self._shipped
+        added = {name: each for name, each in _added(snapshot, problems).items() if name not in self.shipped}
+        configs = added | self.shipped
         preselected = _preselected(configs, problems)
         order = sorted(configs, key=lambda name: (name not in preselected, name.startswith("tiny-")))
         rows = {

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -15,11 +17,17 @@ from ..manifest import Check, Manifest
 from . import access
 from .access import Caller
 from .desk import Desk
+from .run import Run
 
 _LOG_LINES = 200
 
-Part = tuple[Hashable, Callable[[], str]]
-"""A key that changes whenever the HTML would, and the way to make that."""
+
+@dataclass(frozen=True)
+class View:
+    key: object
+    """Changes whenever the HTML would, so a tab that has seen it needs nothing."""
+    html: Callable[[], str]
+
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
@@ -32,42 +40,40 @@ _templates = jinja2.Environment(
 
 
 def render(template: str, **values: Any) -> str:
-    return _templates.get_template(f"{template}.html").render(values, tightest=_tightest)
+    helpers = {"access": access, "by_variant": _by_variant, "tightest": _tightest}
+    return _templates.get_template(f"{template}.html").render(values | helpers)
 
 
-def parts(desk: Desk, caller: Caller, ticked: Mapping[str, bool], max_autotune: bool) -> dict[str, Part]:
-    """By the name of the template. A tab is sent only those whose key it has not seen."""
-    inventory, run, source = desk.shelf.inventory, desk.press.run, str(desk.shelf.store)
-    rows = desk.rows(caller, max_autotune)
-    shared = {"may_read": desk.may_read(caller), "source": source}
-    moment = (run.number, run.state, len(run.events), int(time.monotonic()) if run.active else None)
+def live(desk: Desk, caller: Caller) -> View:
+    """The progress and the log, which change every second during a run."""
+    run, may_read = desk.press.run, desk.may_read(caller)
+    key = (run.number, run.state, len(run.events), run.active and int(time.monotonic()), may_read)
+    return View(key, partial(_live, run, may_read, key))
 
-    def part(template: str, key: Hashable, values: Callable[[], dict[str, Any]]) -> tuple[str, Part]:
-        return template, ((key, caller, shared["may_read"]), lambda: render(template, **shared, **values()))
 
-    def header() -> dict[str, Any]:
-        return {"inventory": inventory, "environment": expected(), "caller": caller, "access": access}
+@lru_cache(maxsize=4)
+def _live(run: Run, may_read: bool, _key: object) -> str:
+    """Once for all tabs."""
+    return render("live", run=run, events=run.events[-_LOG_LINES:], may_read=may_read)
 
-    def models() -> dict[str, Any]:
-        ticks = dict.fromkeys(inventory.preselected, True) | dict(ticked)
-        return {"rows": rows, "ticks": ticks}
 
-    def catalogue() -> dict[str, Any]:
-        return {"groups": _by_variant(inventory.packages), "failures": inventory.failures}
+def parts(desk: Desk, caller: Caller, ticked: Mapping[str, bool], max_autotune: bool) -> dict[str, View]:
+    """The rest, by the name of the template."""
+    inventory, run, rows = desk.shelf.inventory, desk.press.run, desk.rows(caller, max_autotune)
+    ticks, environment = dict.fromkeys(inventory.preselected, True) | dict(ticked), expected()
+    shared = {"caller": caller, "may_read": desk.may_read(caller), "source": str(desk.shelf.store)}
+    states = [(row.config.name, row.config.description, row.status, row.reason, row.quota) for row in rows]
+    builds = [(each.folder, each.created) for each in inventory.packages]
 
-    listed = tuple((each.folder, each.created) for each in inventory.packages), tuple(inventory.failures)
-    return dict(
-        [
-            part("header", inventory.read_at, header),
-            part(
-                "models", tuple((row.config.text, row.status, row.reason, row.quota) for row in rows), models
-            ),
-            part("progress", moment, lambda: {"run": run}),
-            part("log", moment, lambda: {"run": run, "events": run.events[-_LOG_LINES:]}),
-            part("results", (run.number, len(run.finished)), lambda: {"items": run.finished}),
-            part("catalogue", listed, catalogue),
-        ]
-    )
+    def view(template: str, key: object, **values: Any) -> dict[str, View]:
+        return {template: View((key, shared), partial(render, template, **shared, **values))}
+
+    return {
+        **view("header", (inventory.problems, environment), inventory=inventory, environment=environment),
+        **view("models", states, rows=rows, ticks=ticks),
+        **view("results", (run.number, len(run.finished)), items=run.finished),
+        **view("catalogue", (builds, inventory.failures), inventory=inventory),
+    }
 
 
 def _by_variant(packages: Sequence[Manifest]) -> list[list[Manifest]]:
