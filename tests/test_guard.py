@@ -18,6 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import aotpress
 import changes
 import toys
+from aotpress.serving.quantization import quantize
+from aotpress.serving.structure import Structure
 
 DTYPE = torch.bfloat16 if toys.DEVICE == "cuda" else torch.float32
 
@@ -261,3 +263,12 @@ def test_a_row_of_zeros_stays_finite_in_fp8(tmp_path):
     for result in (model(x), model(x[:16])):  # compiled, and then eager
         assert (result - expected[: len(result)]).norm() < 0.1 * expected.norm()
     assert (report.compiled_calls, report.eager_calls) == (1, 1)
+
+
+def test_what_torch_compile_leaves_on_quantised_weights_is_no_change():
+    block = toys.stack(dtype=torch.bfloat16).blocks[0]
+    quantize(dict(block.named_modules()), {"": "int8"})
+    before = Structure(block).facts
+    torch.compile(block, backend="eager")(*toys.inputs(dtype=torch.bfloat16))
+    assert "_dynamo_static_input_type" in vars(block.up.weight)
+    assert Structure(block).facts == before

@@ -12,6 +12,7 @@ from .compiler.axes import declared_places
 from .compiler.capture import Capture, capture
 from .compiler.graphs import Compiler
 from .compiler.precision import quantized
+from .compiler.stock import StockFormat
 from .compiler.targets import find_targets, stacks_inside
 from .compiler.verify import Verifier, loaded
 from .config import Config, suggestion
@@ -19,6 +20,7 @@ from .environment import Environment, detect
 from .errors import BuildError, ConfigError, GateError
 from .events import Log
 from .manifest import Manifest, Recipe, Samples
+from .rebuild import with_sources
 from .serving.loader import unpatched
 from .serving.quantization import require_support
 from .subjects.base import SampledSubject, Source, Subject
@@ -64,7 +66,7 @@ def fulfil(order: Order, log: Log) -> Manifest | None:
         restore=False,
         meanwhile=sample_eagerly,
     )
-    (order.folder / "config.toml").write_text(source.config.text, encoding="utf-8")
+    built = with_sources(built, source.config, order.folder)
     samples = _samples(subject, eager[0], built, order.folder, log)
     seconds = round(time.perf_counter() - began, 1)
     return built.model_copy(
@@ -89,11 +91,14 @@ def build(
     """
     require_support(config.quantize, environment)
     settings = config.settings()
+    stock = StockFormat(subject.model, subject.examples, config.gate, log) if recipe.stock_format else None
 
     def start(config: Config) -> tuple[Capture, Compiler]:
         compiler = Compiler(folder, environment, config, recipe.max_autotune, log)
         with log.stage("capture"):
             traced = survey(subject, config, seed=1)
+        if stock:
+            stock.require_right(traced)
         compiler.start(traced)
         return traced, compiler
 
@@ -124,6 +129,8 @@ def build(
         with log.stage("verify"):
             verifier = Verifier(package, folder, traced, fresh, config.gate, precision.originals, log)
             package = package.model_copy(update={"graphs": tuple(map(verifier.verify, package.graphs))})
+        if stock:
+            package = stock.add(package, folder, traced)
 
     _require_outputs(config, package)
     log.info(f"verified: maxdiff {package.maxdiff:.2e}, speed-up {package.speedup:.2f}x")

@@ -40,6 +40,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON array.")]
 RandomWeights = Annotated[
     bool, typer.Option("--random-weights", help="Use the full-size model without its checkpoint.")
 ]
+Stock = Annotated[
+    bool, typer.Option("--stock", help="Publish for the loaders of `spaces` too. Needs a model repo.")
+]
+Private = Annotated[bool, typer.Option("--private", help="Create the repo private, and refuse a public one.")]
 
 _STYLES = {"start": "dim", "warning": "yellow", "error": "bold red", "traceback": "dim"}
 
@@ -67,6 +71,8 @@ def build(
         bool, typer.Option("--max-autotune", help="Let Inductor search for kernels.")
     ] = False,
     random_weights: RandomWeights = False,
+    stock: Stock = False,
+    private: Private = False,
     as_json: AsJson = False,
 ) -> None:
     """Compile, verify and publish the configs that are not published yet."""
@@ -76,7 +82,13 @@ def build(
     with redirect_stdout(sys.stderr):  # libraries print
         results = list(
             workflow.run(
-                configs, open_store(to), _show, force=force, max_autotune=max_autotune, runner=Runner()
+                configs,
+                open_store(to, private=private),
+                _show,
+                force=force,
+                max_autotune=max_autotune,
+                stock=stock,
+                runner=Runner(),
             )
         )
     rows = [

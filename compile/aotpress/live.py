@@ -34,6 +34,7 @@ def publish(
     gate: dict[str, Any] | None = None,
     max_autotune: bool = False,
     token: str | None = None,
+    private: bool = False,
 ) -> Result:
     """Compile `model`, a pipeline or a module, verify it and publish it. The model is left as it was.
 
@@ -47,7 +48,7 @@ def publish(
         )
     settings = {"name": name, "targets": targets, "quantize": quantize, "axes": axes, "gate": gate}
     config = validated({key: value for key, value in settings.items() if value is not None}, "publish")
-    store, subject, log = open_store(to, token), LiveModel(model, examples), Log(name, to_logger)
+    store, subject, log = open_store(to, token, private), LiveModel(model, examples), Log(name, to_logger)
     with as_build_errors(name):
         recipe, environment = describe(survey(subject, config, seed=1), config, max_autotune)
         builder = partial(build, subject, config, recipe, environment, log=log)

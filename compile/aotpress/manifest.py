@@ -18,6 +18,8 @@ from .signature import Output, Signature, axis_name
 FORMAT = 1
 FILE = "manifest.json"
 MAX_BYTES = 1_000_000
+STOCK = "stock"
+"""In a build's folder: what goes to the top of the repo, and not into the package."""
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,95}$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
@@ -100,6 +102,17 @@ class Samples(_Record):
     """In decibels. None if they are identical."""
 
 
+class Stock(_Record):
+    """The same graphs once more, for the loaders of `spaces`."""
+
+    loader: Literal["aoti_blocks_load", "aoti_load"]
+    components: tuple[str, ...]
+    """The parts of the pipeline that the loader is called on."""
+    files: tuple[str, ...]
+    """Paths in the repo."""
+    checks: tuple[Check, ...]
+
+
 class Recipe(_Record):
     """What was asked for. It is known before any weights load, and decides whether to build."""
 
@@ -109,6 +122,7 @@ class Recipe(_Record):
     max_autotune: bool
     libraries: dict[str, str]
     """Versions of the libraries that define the model."""
+    stock_format: bool = False
 
 
 class Manifest(Recipe):
@@ -128,10 +142,17 @@ class Manifest(Recipe):
     samples: Samples | None = None
     gpu_seconds: float | None = None
     """From loading the weights to the last sample."""
+    stock: Stock | None = None
+    command: str | None = None
+    """Builds it again, when run in its folder."""
 
     @property
     def folder(self) -> str:
         return f"{self.name}/{self.environment.variant}"
+
+    @property
+    def stock_variant(self) -> str:
+        return f"{self.name}.{self.environment.variant}"
 
     @property
     def maxdiff(self) -> float:
@@ -160,6 +181,8 @@ class Manifest(Recipe):
             return "verified on random weights only"
         if wanted.max_autotune and not self.max_autotune:
             return "built without max_autotune"
+        if wanted.stock_format and not self.stock_format:
+            return "built without the stock format"
         if self.failures:
             return "some blocks did not compile"
         return None

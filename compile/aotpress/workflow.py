@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -14,7 +15,7 @@ from filelock import FileLock
 
 from . import doctor, manifest
 from .environment import Environment, cache_folder, expected, on_zerogpu
-from .errors import BuildError, StoreError
+from .errors import BuildError, ConfigError, SetupError, StoreError
 from .estimate import gpu_seconds
 from .events import Listener, Log
 from .manifest import DamagedError, Manifest, NewerFormatError, Recipe, digest
@@ -84,11 +85,14 @@ def run(
     *,
     force: bool = False,
     max_autotune: bool = False,
+    stock: bool = False,
     runner: Runner | None = None,
 ) -> Iterator[Result]:
     """Without a `runner`, builds run in this process."""
+    if stock:
+        require_model_repo(store)
     for config in configs:
-        log, recipe = Log(config.name, listener), config.recipe(max_autotune)
+        log, recipe = Log(config.name, listener), config.recipe(max_autotune, stock)
         try:
             prepare = partial(_prepare, config, recipe, runner, force, log)
             result = deliver(recipe, expected(), prepare, store, force, log)
@@ -131,6 +135,13 @@ def deliver(
     return Result(recipe.name, "published", "\n".join(built.failures) or None, built, location)
 
 
+def require_model_repo(store: Store) -> None:
+    if not str(store).startswith("models/"):
+        raise ConfigError(
+            f"The stock loaders read model repos only, and {store} is none. Pass --to models/owner/name."
+        )
+
+
 def seal(built: Manifest, folder: Path, log: Log) -> None:
     (folder / "build.log").write_text(log.text(), encoding="utf-8")
     built.write(folder)  # last, since it marks the build as finished
@@ -152,6 +163,10 @@ def _prepare(
 
     require_support(config.quantize, expected())
     inductor_options(expected(), config)
+    if recipe.stock_format and config.quantize:
+        raise ConfigError("The stock loader does not quantise. Leave out --stock, and use `aotpress.load`.")
+    if recipe.stock_format and not find_spec("spaces"):
+        raise SetupError("The stock format is verified through `spaces`. Run `pip install spaces`.")
     source, earlier = subjects.prepare(config, log), history(config.name, snapshot)
     published = frozenset(
         each.environment.variant for each in earlier if not (force or each.staleness(recipe))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -23,6 +24,7 @@ from ..environment import Environment
 from ..errors import BuildError
 from ..serving.accuracy import exact_float32
 from ..serving.calls import Call, split_output
+from ..serving.modules import forwards_replaced
 from ..serving.structure import Structure, stock_forward
 from ..signature import Output, Signature, TensorSpec
 from .axes import Dynamic, Place
@@ -171,6 +173,36 @@ class Program:
             known = self._shape_env.var_to_range[symbol]
             high = max(sympy.ceiling(bound_sympy(size, ranges).upper), known.lower + 1)  # never one value
             self._shape_env.var_to_range[symbol] = ValueRanges(known.lower, min(known.upper, high))
+
+
+def compile_bound(
+    module: nn.Module,
+    arguments: tuple[tuple[Any, ...], dict[str, Any]],
+    dims: Mapping[Tensor, Sequence[int]],
+    file: Path,
+    environment: Environment,
+    options: Mapping[str, Any],
+) -> Future[None]:
+    """The usual export, whose graph names its weights and takes the call as it is spelt. `dims` vary."""
+    forward = stock_forward(module)
+
+    @functools.wraps(forward)
+    def rewritten(*args: Any, **kwargs: Any) -> Any:
+        with Rewrites():
+            return forward(*args, **kwargs)
+
+    shapes: Any = torch.export.ShapesCollection()
+    for tensor, varying in dims.items():
+        shapes[tensor] = dict.fromkeys(varying, torch.export.Dim.DYNAMIC)
+    with _tracing():
+        with forwards_replaced({module: rewritten}):
+            exported = torch.export.export(module, *arguments, dynamic_shapes=shapes, strict=False)
+        if exported.constants:
+            raise BuildError(
+                f"{type(module).__name__} makes a constant tensor as it runs. That is in no state dict, so "
+                "the stock loader would leave it unset. Leave out --stock, and use `aotpress.load`."
+            )
+        return generate(exported, file, environment, options)
 
 
 class _Function(nn.Module):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,10 +33,14 @@ _ALTERED_BYTES = 2e9
 
 
 @dataclass(frozen=True)
-class _Probe:
+class Probe:
     label: str
     record: Record
     alter_weights: bool = False
+
+    def weights(self) -> AbstractContextManager[None]:
+        structure = Structure(self.record.module)
+        return structure.replaced(_altered(structure.tensors)) if self.alter_weights else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -57,12 +61,8 @@ class Verifier:
         records += _records(graph, self.traced, last=True)
         alone = self.package.model_copy(update={"graphs": (graph,), "quantization": {}})
         checks: list[Check] = []
-        for probe in _probes(graph, records):
-            for check in map(self.bounds.tightened, _run(probe, alone, self.folder)):
-                self.log.info(f"{graph.name} on {check}")
-                if not check.passed:
-                    raise GateError(f"{graph.name} does not match eager on {check}. Nothing was published.")
-                checks.append(check)
+        for probe in probes(graph, records):
+            checks += judged(graph.name, _run(probe, alone, self.folder), self.bounds, self.log)
 
         with loaded(records[0].module, alone, self.folder, strict=True), torch.no_grad():
             figures = self._speed(graph, records[0]) | self._quantization_error(graph, records[0])
@@ -95,6 +95,14 @@ class Verifier:
         return {layer: self.originals[layer] for layer in layers if layer in self.originals}
 
 
+def judged(name: str, checks: Sequence[Check], bounds: Gate, log: Log) -> Iterator[Check]:
+    for check in map(bounds.tightened, checks):
+        log.info(f"{name} on {check}")
+        if not check.passed:
+            raise GateError(f"{name} does not match eager on {check}. Nothing was published.")
+        yield check
+
+
 @contextmanager
 def loaded(model: Any, package: Manifest, folder: Path, strict: bool) -> Iterator[Report]:
     """`model` running a package that is not published yet."""
@@ -116,12 +124,12 @@ def _records(graph: Graph, capture: Capture, last: bool) -> list[Record]:
     return [record for record in records if admits(graph.signature, record.call)]
 
 
-def _probes(graph: Graph, records: Sequence[Record]) -> Iterator[_Probe]:
+def probes(graph: Graph, records: Sequence[Record]) -> Iterator[Probe]:
     signature = graph.signature
 
-    def probe(record: Record, note: str = "", alter_weights: bool = False) -> _Probe:
+    def probe(record: Record, note: str = "", alter_weights: bool = False) -> Probe:
         sizes = (f"{axis}={size}" for axis, size in signature.sizes(record.call.facts()).items())
-        return _Probe(
+        return Probe(
             " ".join(filter(None, (record.path or "the module", *sizes, note))), record, alter_weights
         )
 
@@ -154,12 +162,10 @@ def _probes(graph: Graph, records: Sequence[Record]) -> Iterator[_Probe]:
         )
 
 
-def _run(probe: _Probe, package: Manifest, folder: Path) -> list[Check]:
+def _run(probe: Probe, package: Manifest, folder: Path) -> list[Check]:
     module, name = probe.record.module, package.graphs[0].name
-    structure = Structure(module)
-    weights = structure.replaced(_altered(structure.tensors)) if probe.alter_weights else nullcontext()
     try:
-        with weights, loaded(module, package, folder, strict=True) as report:
+        with probe.weights(), loaded(module, package, folder, strict=True) as report:
             checks = compare(probe.label, module, probe.record.call, module.forward)
     except (LoadError, GuardError, GateError) as error:
         raise GateError(f"{name} failed the gate: {error}. Nothing was published.") from error

@@ -275,12 +275,13 @@ class Config(_Checkpoint):
         cosmetic = {"name", "description", "gpu"}
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=cosmetic)
 
-    def recipe(self, max_autotune: bool = False) -> Recipe:
+    def recipe(self, max_autotune: bool = False, stock: bool = False) -> Recipe:
         return Recipe(
             name=self.name,
             config_hash=digest(self.settings()),
             weights=self.weights,
             max_autotune=max_autotune,
+            stock_format=stock,
             libraries=library_versions(["diffusers", "transformers", *["torchao"] * bool(self.quantize)]),
         )
 

@@ -71,7 +71,7 @@ class Store(Protocol):
     def publish(self, package: Path, built: Manifest) -> str:
         """Add or replace one variant, all at once. Returns where it went."""
 
-    def note(self, path: str, text: str) -> None:
+    def note(self, path: str, content: bytes) -> None:
         """Write one file in a folder of notes."""
 
 

@@ -33,6 +33,20 @@ import aotpress
 aotpress.load(pipe, {source!r})
 ```
 """
+_STOCK = """\
+{mark}
+
+## `{folder}` without aotpress
+
+```python
+{snippet}
+```
+
+This loader has no guard. It is right only on that torch version and hardware, for the unchanged model,
+with {limits}.
+Anything else may give wrong pictures without a word.
+
+{mark}"""
 
 
 def updated(content: bytes | None, built: Manifest, source: str) -> bytes:
@@ -43,7 +57,42 @@ def updated(content: bytes | None, built: Manifest, source: str) -> bytes:
     rows = {line.split("|")[1]: line for line in [*lines, _row(built)] if line.startswith("| [")}
     table = "\n".join([_BEGIN, "", _HEADER, *sorted(rows.values()), "", _END])
     card = card[: old.start()] + table + card[old.end() :] if old else f"{card.rstrip()}\n\n{table}\n"
-    return card.encode(errors="surrogateescape")
+    return _with_stock_snippet(card, built, source).encode(errors="surrogateescape")
+
+
+def stock_snippet(built: Manifest, source: str) -> str:
+    assert built.stock
+    repo, variant, lines = source.removeprefix("models/"), built.stock_variant, ["import spaces", ""]
+    for part in built.stock.components:
+        if built.stock.loader == "aoti_blocks_load":
+            lines.append(f'spaces.aoti_blocks_load(pipe.{part}, "{repo}", variant="{variant}")')
+        else:
+            load = f'lambda module, top: spaces.aoti_load_from_package_dir(module, top + "/{variant}/{part}")'
+            lines.append(f'spaces.aoti_load(\n    pipe.{part},\n    "{repo}",\n    aoti_loader={load},\n)')
+    return "\n".join(lines)
+
+
+def _with_stock_snippet(card: str, built: Manifest, source: str) -> str:
+    """A later build without the stock format leaves those files, so it leaves their snippet too."""
+    if built.stock is None:
+        return card
+    mark = f"<!-- aotpress:stock {built.folder} -->"
+    limits = [
+        *(
+            f"{axis} from {low} to {high}"
+            for graph in built.graphs
+            for axis, (low, high) in graph.signature.axes.items()
+        ),
+        "every other size and option as in its config",
+    ]
+    section = _STOCK.format(
+        mark=mark,
+        folder=built.folder,
+        snippet=stock_snippet(built, source),
+        limits=", ".join(dict.fromkeys(limits)),
+    )
+    before, _, rest = card.partition(mark)
+    return before + section + rest.partition(mark)[2] if mark in rest else f"{card.rstrip()}\n\n{section}\n"
 
 
 def _row(built: Manifest) -> str:

@@ -67,11 +67,11 @@ class FolderStore:
             raise self._unwritable(error) from error
         return f"{self}/{built.folder}"
 
-    def note(self, path: str, text: str) -> None:
+    def note(self, path: str, content: bytes) -> None:
         target = self._root / path
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            (draft := target.with_name(f".{target.name}")).write_text(text, encoding="utf-8")
+            (draft := target.with_name(f".{target.name}")).write_bytes(content)
             draft.replace(target)
         except OSError as error:
             raise self._unwritable(error) from error

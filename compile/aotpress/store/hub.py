@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -93,10 +93,10 @@ class HubStore:
         self.create()
         return self._ask("write to", partial(self._commit, package, built))
 
-    def note(self, path: str, text: str) -> None:
+    def note(self, path: str, content: bytes) -> None:
         self.create()
         where: dict[str, Any] = {"repo_id": self._repo, "repo_type": self._kind, "path_in_repo": path}
-        upload = partial(self._api.upload_file, path_or_fileobj=text.encode(), commit_message=f"Add {path}")
+        upload = partial(self._api.upload_file, path_or_fileobj=content, commit_message=f"Add {path}")
         self._ask("write to", partial(upload, **where))
 
     def _require_privacy(self) -> None:
@@ -110,12 +110,13 @@ class HubStore:
         """One commit on top of the head that it has read, so a rival's commit is never overwritten."""
         head = self._info(None)
         files = _files(head)
-        new: Mapping[str, Path] = {
-            f"{built.folder}/{path.relative_to(package).as_posix()}": path
+        new = {
+            _destination(path.relative_to(package), built): path
             for path in sorted(package.rglob("*"))
             if path.is_file()
         }
-        outdated = [path for path in files if path.startswith(f"{built.folder}/") and path not in new]
+        ours = (f"{built.folder}/", *[f"package/{built.stock_variant}/"] * bool(built.stock))
+        outdated = [path for path in files if path.startswith(ours) and path not in new]
         outdated += {failure_log(built.name, built.environment.variant)} & set(files)
         if not outdated and new.keys() <= set(files) and self._holds(head.sha, package, built):
             return self._url(head.sha)  # an earlier attempt landed, whatever its reply said
@@ -183,6 +184,10 @@ class HubStore:
 
     def _ask(self, action: str, request: Callable[[], T]) -> T:
         return requests.ask(f"{action} the {self._kind} repo {self._repo}", request)
+
+
+def _destination(path: Path, built: Manifest) -> str:
+    return "/".join(path.parts[1:] if path.parts[0] == manifest.STOCK else (built.folder, *path.parts))
 
 
 def _files(info: Any) -> list[str]:

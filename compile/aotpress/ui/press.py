@@ -124,6 +124,8 @@ class Press:
 
     def _keep_log(self, run: Run, name: str) -> None:
         try:
-            self._shelf.store.note(failure_log(name, expected().variant), run.text(name))
+            self._shelf.store.note(
+                failure_log(name, expected().variant), run.text(name).encode(errors="replace")
+            )
         except StoreError as error:
             Log(name, run.listen).warning(f"this log is kept only until the next run. {error}")

@@ -79,7 +79,7 @@ class Shelf:
         return self._inventory
 
     def add(self, config: Config) -> None:
-        self.store.note(f"{ADDED}/{config.name}.toml", config.text)
+        self.store.note(f"{ADDED}/{config.name}.toml", config.text.encode())
         self.refresh()
 
     def refresh_soon(self) -> None:

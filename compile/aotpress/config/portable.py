@@ -1,0 +1,71 @@
+"""A config as files that build the same package on another machine."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+from ..links import is_folder
+from .schema import Config
+
+
+def portable_files(config: Config) -> dict[str, bytes]:
+    """`NAME.toml`, with all that it extends written out, and the pictures that are beside it."""
+    table = config.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"name"})
+    pictures = {name: config.path(name) for name in _values(table["examples"], "picture") if _is_beside(name)}
+    found = {str(PurePosixPath(name)): path.read_bytes() for name, path in pictures.items() if path.is_file()}
+    return found | {f"{config.name}.toml": _document(table).encode()}
+
+
+def left_behind(config: Config) -> list[str]:
+    """The paths on this machine that it needs beyond those files."""
+    table = config.settings()
+    pictures = _values(table.pop("examples"), "picture")
+    table.pop("random", None)
+    folders = filter(is_folder, (*_values(table, "model"), *_values(table, "backbone")))
+    return [*folders, *(name for name in pictures if not (_is_beside(name) and config.path(name).is_file()))]
+
+
+def _is_beside(name: str) -> bool:
+    return not name.startswith(("/", "~")) and ".." not in name.split("/")
+
+
+def _values(data: Any, key: str) -> Iterator[str]:
+    if isinstance(data, dict) and isinstance(data.get(key), str):
+        yield data[key]
+    for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        yield from _values(item, key)
+
+
+def _document(table: dict[str, Any]) -> str:
+    sections = [
+        (
+            "",
+            {key: value for key, value in table.items() if key != "examples" and not isinstance(value, dict)},
+        )
+    ]
+    sections += [("\n[[examples]]\n", each) for each in table["examples"]]
+    sections += [(f"\n[{key}]\n", value) for key, value in table.items() if isinstance(value, dict)]
+    return "".join(head + "".join(f"{pair}\n" for pair in _pairs(body)) for head, body in sections)
+
+
+def _pairs(table: dict[str, Any]) -> list[str]:
+    return [
+        f"{key if re.fullmatch('[A-Za-z0-9_-]+', key) else _inline(key)} = {_inline(value)}"
+        for key, value in table.items()
+    ]
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(_pairs(value))} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    return (
+        repr(value)
+        if isinstance(value, float)
+        else json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+    )
