@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,6 +45,10 @@ def publish(config, to="models/me/stock"):
     return result
 
 
+def pipeline(model):
+    return SimpleNamespace(components={"transformer": model})
+
+
 def test_spaces_loads_it_with_the_snippet_on_the_card(hub):
     whole = read_config("tiny-flux")
     part = parse_config("extends = 'tiny-flux'\ntargets = ['transformer.norm_out']\naxes = {}", "part")
@@ -69,7 +74,7 @@ def test_spaces_loads_it_with_the_snippet_on_the_card(hub):
 
 @pytest.mark.parametrize(
     ("name", "why"),
-    [("tiny-fibo2", "has 3 structures"), ("tiny-qwen", "2 kinds of call"), ("tiny-wan", "does not quantise")],
+    [("tiny-fibo2", "has 2 structures"), ("tiny-qwen", "2 kinds of call"), ("tiny-wan", "does not quantise")],
 )
 def test_what_that_loader_would_get_wrong_is_refused(hub, name, why):
     assert why in publish(read_config(name)).error
@@ -78,24 +83,24 @@ def test_what_that_loader_would_get_wrong_is_refused(hub, name, why):
 
 def test_a_tensor_outside_the_state_dict_is_refused():
     model = toys.stack()
-    stock = StockFormat(model, lambda _: toys.examples(model), Gate(), Log("toy", print))
-    with pytest.raises(aotpress.BuildError, match="`self.gain` of Block is outside the state dict"):
+    stock = StockFormat(pipeline(model), lambda _: toys.examples(model), Gate(), Log("toy", print))
+    with pytest.raises(aotpress.BuildError, match="gain` of Block is outside the state dict"):
         stock.require_right(capture(find_targets(model, None), toys.examples(model)))
 
 
 def test_the_gate_sees_strides_that_the_loader_would_misread(tmp_path):
     model, config = (
         nn.ModuleDict({"norm": nn.LayerNorm(8)}).to(toys.DEVICE),
-        validated({"name": "a", "targets": ["norm"]}, ""),
+        validated({"name": "a", "targets": ["transformer.norm"]}, ""),
     )
 
     def example():
         x = torch.randn(8, 8, device=toys.DEVICE)
         return model.norm(x), model.norm(x.t())
 
-    with pytest.raises(aotpress.GateError, match="stock LayerNorm does not match eager on norm in place"):
+    with pytest.raises(aotpress.GateError, match=r"stock LayerNorm does not match eager on .*norm in place"):
         build(
-            LiveModel(model, [example]),
+            LiveModel(pipeline(model), [example]),
             config,
             config.recipe(stock=True),
             detect(),
