@@ -13,6 +13,7 @@ from hypothesis import settings
 import aotpress
 import toys
 from aotpress import manifest, workflow
+from aotpress.cli import main
 from aotpress.config import read_config
 from aotpress.manifest import Manifest
 from aotpress.store import open_store
@@ -61,6 +62,19 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", WRITER)
         monkeypatch.setenv("AOTPRESS_CACHE", str(tmp_path / "cache"))
         yield server
+
+
+@pytest.fixture
+def call(capsys, monkeypatch):
+    """Runs the command line in this process. Gives its exit status, stdout and stderr."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["aotpress", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture(scope="module")

@@ -5,13 +5,14 @@ import functools
 import hashlib
 import json
 
-from loopback import Reply, Server, route
+from fake_jobs import FakeJobs
+from loopback import Reply, route
 
 WRITER = "hf_" + "w" * 34
 READER = "hf_" + "r" * 34
 
 _ID = r"(?P<repo>[^/]+/[^/]+)"
-_API = rf"/api/(?:datasets|models)/{_ID}"
+_API = rf"/api/(?:datasets|models|spaces)/{_ID}"
 
 
 def _refusal(status, code):
@@ -42,12 +43,14 @@ def _needs(access):
     return decorate
 
 
-class FakeHub(Server):
+class FakeHub(FakeJobs):
     def __init__(self):
         super().__init__()
         self.repos = {}
         """By id: each commit's files, oldest first."""
         self.private = set()
+        self.settings = {}
+        """Of Spaces."""
         self.accounts = {}
         """By token: what `whoami` answers."""
         self._blobs = {}
@@ -83,6 +86,13 @@ class FakeHub(Server):
             if asked.get("private") or asked.get("visibility") == "private":
                 self.private.add(repo)
         return reply
+
+    @route("POST", rf"/api/spaces/{_ID}/(?P<setting>hardware|secrets|variables)")
+    @_needs("write")
+    def set_up_space(self, request, repo, setting):
+        asked = request.json()
+        self.settings[repo, setting, asked.get("key")] = asked.get("value", asked.get("flavor"))
+        return Reply(body={"stage": "BUILDING", "hardware": {}} if setting == "hardware" else {})
 
     @route("GET", "/api/whoami-v2")
     def whoami(self, request):
@@ -133,7 +143,7 @@ class FakeHub(Server):
         files = [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]
         return Reply(body={"files": files})
 
-    @route("POST", rf"(?:/datasets)?/{_ID}\.git/info/lfs/objects/batch")
+    @route("POST", rf"(?:/datasets|/spaces)?/{_ID}\.git/info/lfs/objects/batch")
     @_needs("write")
     def batch(self, request, repo):
         objects = [

@@ -54,7 +54,7 @@ class Server:
         self._http.server_close()
 
     def answer(self, request):
-        for handler in vars(type(self)).values():
+        for handler in (each for cls in type(self).__mro__ for each in vars(cls).values()):
             methods, pattern = getattr(handler, "route", ((), None))
             if request.method in methods and (match := pattern.fullmatch(request.path)):
                 with self._lock:

@@ -41,14 +41,12 @@ def eventually(look, seconds=300):
 
 
 @contextmanager
-def app(folder, preamble="", **variables):
-    """`app.py`, running in `folder`. The process has the page's address as `url`."""
-    script = (
-        f"{preamble}\nimport runpy; runpy.run_path({str(TESTS.parent / 'app.py')!r}, run_name='__main__')"
-    )
+def app(folder, preamble="", script=TESTS.parent / "app.py", **variables):
+    """An app, running in `folder`. The process has the page's address as `url`."""
+    code = f"{preamble}\nimport runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
     variables = environment(PYTHONUNBUFFERED=1, GRADIO_ANALYTICS_ENABLED=False, **variables)
     with (output := folder / "stdout").open("w") as stdout:
-        process = subprocess.Popen([sys.executable, "-c", script], cwd=folder, env=variables, stdout=stdout)
+        process = subprocess.Popen([sys.executable, "-c", code], cwd=folder, env=variables, stdout=stdout)
 
     def address():
         assert process.poll() is None, "the app has ended"

@@ -88,7 +88,7 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
                 assert page.evaluate("url => fetch(url).then(reply => reply.status)", f"files/{file}") == 403
 
         for client in (Client(server.url), Client(server.url, oauth_token="hf_stranger")):
-            for endpoint in ("/start", "/cancel", "/resume", "/add_model"):
+            for endpoint in ("/start", "/cancel", "/resume", "/add_model", "/start_jobs"):
                 with pytest.raises(AppError, match="maintainer"):
                     client.predict(api_name=endpoint)
             state = client.predict(api_name="/state")
@@ -97,7 +97,7 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
         # The buttons' own handlers have no name, and can still be called by their index.
         events = httpx.get(f"{server.url}/config").json()["dependencies"]
         clicks = [each for each in events if each["backend_fn"] and "click" in str(each["targets"])]
-        assert len(clicks) >= 4
+        assert len(clicks) == 6
         for event in clicks:
             call = {"fn_index": event["id"], "data": [None] * len(event["inputs"]), "session_hash": "a"}
             assert "Only maintainers" in httpx.post(f"{server.url}/gradio_api/run/predict", json=call).text

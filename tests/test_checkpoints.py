@@ -1,4 +1,5 @@
 import shutil
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ import aotpress
 import toys
 from aotpress import SetupError
 from aotpress.config import read_config
-from aotpress.events import Log
+from aotpress.events import Log, Stop
 from aotpress.serving.modules import components
 from aotpress.serving.structure import Structure
 from aotpress.subjects.checkpoints import Downloader, pipeline_files
@@ -59,11 +60,6 @@ def save(name, folder):
     return made
 
 
-def upload(hub, repo, folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    hub.commit(repo, {str(path.relative_to(folder)): path.read_bytes() for path in files})
-
-
 def pipeline(tmp_path, text, **options):
     (tmp_path / "mine.toml").write_text(f"{text}\n[[examples]]\nprompt = 'a'")
     return aotpress.from_config(tmp_path / "mine.toml", **options)
@@ -72,7 +68,7 @@ def pipeline(tmp_path, text, **options):
 @pytest.mark.parametrize("name", ["tiny-flux", "tiny-qwen", "tiny-wan", "tiny-fibo2"])
 def test_random_weights_are_laid_out_like_a_checkpoint(hub, tmp_path, name):
     made = save(name, tmp_path / "saved")
-    upload(hub, "me/model", tmp_path / "saved")
+    hub.upload_folder("me/model", tmp_path / "saved")
 
     from_configs = pipeline(tmp_path, "model = 'me/model'", random_weights=True)
     assert not any(request.path.endswith(".safetensors") for request in hub.requests)
@@ -85,10 +81,10 @@ def test_random_weights_are_laid_out_like_a_checkpoint(hub, tmp_path, name):
 
 def test_components_come_from_other_repos_and_the_scheduler_can_be_another(hub, tmp_path):
     made = save("tiny-flux", tmp_path / "base")
-    upload(hub, "me/base", tmp_path / "base")
+    hub.upload_folder("me/base", tmp_path / "base")
     made.transformer.proj_out.bias.data.fill_(7)
     made.transformer.save_pretrained(tmp_path / "tuned" / "transformer")
-    upload(hub, "me/tuned", tmp_path / "tuned")
+    hub.upload_folder("me/tuned", tmp_path / "tuned")
 
     pipe = pipeline(
         tmp_path,
@@ -116,3 +112,23 @@ def test_code_in_a_models_repo_never_runs(tmp_path):
     with pytest.raises(SetupError, match="runs no code from a model's repo"):
         pipeline(tmp_path, "model = './model'")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_download_says_how_far_it_is_and_can_be_stopped(hub):
+    hub.commit("me/slow", {"first": b"1" * 2_000_000, "second": b"2" * 1_000_000})
+    released, said = threading.Event(), []
+
+    def hold(request):
+        if (request.method, request.path[-6:]) == ("GET", "second"):
+            released.wait(60)
+
+    def listen(event):
+        said.append(event.text)
+        if event.text == "2 of 3 MB" or len(said) > 30:
+            raise Stop
+
+    hub.intercept = hold
+    with pytest.raises(Stop):
+        Downloader(read_config("tiny-flux"), Log("slow", listen)).fetch("me/slow", None, list)
+    released.set()
+    assert said[-1] == "2 of 3 MB"

@@ -1,21 +1,8 @@
 import json
-import sys
 
 import pytest
 
-from aotpress.cli import main
 from processes import TESTS, cli, printed_json, python
-
-
-@pytest.fixture
-def call(capsys, monkeypatch):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["aotpress", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_tiny_flux_goes_to_the_hub_and_comes_back_in_a_fresh_process(hub, call):
@@ -31,6 +18,10 @@ def test_tiny_flux_goes_to_the_hub_and_comes_back_in_a_fresh_process(hub, call):
     files = {path.split("/", 2)[-1] for path in hub.files("me/packages")}
     assert {"manifest.json", "config.toml", "build.log", "samples/eager.png", "samples/aoti.png"} <= files
     assert len([file for file in files if file.endswith(".pt2")]) == 2
+
+    (written,) = (json.loads(data) for path, data in hub.files("me/packages").items() if "manifest" in path)
+    assert written["command"] == "aotpress build rebuild/tiny-flux.toml --force"
+    assert "rebuild/tiny-flux.toml" in files
 
     trip = printed_json(python(TESTS / "round_trip.py", "tiny-flux", "me/packages", '{"width": 48}'))
     assert (trip["compiled_calls"], trip["eager_calls"]) == (16, 0)

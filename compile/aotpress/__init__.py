@@ -3,7 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import BuildError, ConfigError, Error, GateError, GuardError, LoadError, SetupError, StoreError
+from .errors import (
+    BuildError,
+    ConfigError,
+    Error,
+    GateError,
+    GuardError,
+    LoadError,
+    SetupError,
+    StoreError,
+    needing_extra,
+)
 from .version import __version__
 
 if TYPE_CHECKING:
@@ -50,4 +60,5 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name], __name__), name)
+    with needing_extra("build"):
+        return getattr(import_module(_LAZY[name], __name__), name)

@@ -1,5 +1,8 @@
 """The errors that aotpress raises on purpose. Each message names the cause and the cure."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """Base class of all of them."""
@@ -53,3 +56,14 @@ def summary(error: BaseException) -> str:
         return "Out of memory. Ask for a larger GPU, or narrow the ranges in `axes`: their ends are verified."
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around imports that the base install, which is the loader alone, cannot make."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"This needs {error.name}. Install aotpress with its extra: aotpress[{extra}]."
+        ) from error

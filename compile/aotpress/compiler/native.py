@@ -159,10 +159,12 @@ def _portable(environment: Environment) -> Iterator[None]:
     native_flags = cpp_builder._get_optimization_cflags
     avx2 = environment.architecture == "avx2"
 
-    def flags(*args: Any, **kwargs: Any) -> tuple[list[str], list[str]]:
-        compiling, linking = native_flags(*args, **kwargs)
+    def flags(*args: Any, **kwargs: Any) -> Any:
+        found: Any = native_flags(*args, **kwargs)
+        compiling, linking = found if isinstance(found, tuple) else (found, None)  # older torch has one list
         compiling = [flag for flag in compiling if flag != "march=native"] + ["march=x86-64-v3"] * avx2
-        return compiling, [*linking, "Wl,-z,noexecstack"]  # glibc 2.41 refuses an executable stack
+        stack = ["Wl,-z,noexecstack"]  # glibc 2.41 refuses an executable one
+        return compiling + stack if linking is None else (compiling, linking + stack)
 
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())

@@ -21,6 +21,8 @@ ADDED = "_added"
 """`NAME.toml`: a config that was added on the page."""
 FAILED = "_failed"
 """`NAME/VARIANT.log`: the log of a build that failed since that package was last published."""
+JOBS = "_jobs"
+"""`SHA256.zip`: the source and the configs that some Jobs were given."""
 
 
 class UnreachableError(StoreError):

@@ -49,5 +49,18 @@ def add_endpoints(desk: Desk) -> None:
         """Check a config and add it: a Hub id with a prompt, or TOML."""
         return answer(request, token, lambda caller: desk.add(caller, model, prompt, toml, name))
 
-    for endpoint in (start, state, cancel, resume, add_model):
+    def start_jobs(
+        request: gr.Request,
+        token: Token,
+        chosen: list[str] | None = None,
+        torch: list[str] | None = None,
+        flavors: list[str] | None = None,
+        namespace: str = "",
+    ) -> dict[str, Any]:
+        """Build these configs on Hugging Face Jobs, for each torch version and flavor."""
+        return answer(
+            request, token, lambda who: desk.start_jobs(who, chosen, torch or (), flavors or (), namespace)
+        )
+
+    for endpoint in (start, state, cancel, resume, add_model, start_jobs):
         api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)

@@ -6,10 +6,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from .. import jobs
 from ..config import Config, parse_config, suggestion
 from ..environment import expected
 from ..errors import ConfigError
 from ..events import Log, redact, to_logger
+from ..jobs import Job
 from ..store import Store
 from ..workflow import Runner
 from .access import Caller
@@ -32,6 +34,27 @@ class Desk:
         configs = self._configs(names)
         run = Run((config.name for config in configs), caller.name)
         self.press.start(run, self.press.builds(configs, force, max_autotune))
+
+    def plan_jobs(
+        self, names: Sequence[str] | None, torches: Sequence[str], flavors: Sequence[str]
+    ) -> list[Job]:
+        return jobs.plan(self._configs(names), torches, flavors)
+
+    def start_jobs(
+        self,
+        caller: Caller,
+        names: Sequence[str] | None,
+        torches: Sequence[str],
+        flavors: Sequence[str],
+        namespace: str,
+    ) -> None:
+        caller.require_maintainer()
+        planned, store = self.plan_jobs(names, torches, flavors), self.shelf.store
+        jobs.require_repo(store)
+        self.press.start(
+            Run((job.label for job in planned), caller.name),
+            lambda run: jobs.run(planned, store, run.listen, namespace=namespace.strip() or None),
+        )
 
     def cancel(self, caller: Caller) -> None:
         caller.require_maintainer()

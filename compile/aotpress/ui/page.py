@@ -7,6 +7,8 @@ from typing import Any
 
 import gradio as gr
 
+from .. import jobs
+from ..environment import expected
 from ..errors import Error
 from ..manifest import digest
 from ..store import Location, open_store
@@ -48,6 +50,8 @@ class Page(gr.Blocks):
                 self._parts["catalogue"].render()
             with gr.Tab("Add a model"):
                 self._add_tab()
+            with gr.Tab("Jobs"):
+                self._jobs_tab()
             self._poll_on(gr.Timer(1).tick)
             self._poll_on(self.load)
             outputs = [self._seen, *self._parts.values(), self._start, self._resume, self._cancel]
@@ -93,7 +97,7 @@ class Page(gr.Blocks):
         self._parts["results"].render()
 
         def start(caller: Caller, ticked: Any, autotune: bool, rebuild: bool) -> None:
-            self._desk.start(caller, [name for name in ticked or () if ticked[name]], autotune, rebuild)
+            self._desk.start(caller, _chosen(ticked), autotune, rebuild)
 
         self._on_click(self._start, start, [self._ticked, self._autotune, force], notice)
         self._on_click(self._resume, self._desk.resume, [], notice)
@@ -119,6 +123,33 @@ class Page(gr.Blocks):
         notice = gr.HTML(apply_default_css=False)
         button.click(None, outputs=notice, js="() => '<p class=notice>Checking ...</p>'")
         self._on_click(button, add, [model, prompt, toml, name], notice)
+
+    def _jobs_tab(self) -> None:
+        gr.Markdown("Builds the configs that are ticked under Build on Hugging Face Jobs, which cost money.")
+        ours = {expected().torch} & jobs.TORCH.keys()
+        torches = gr.CheckboxGroup([*jobs.TORCH], value=[*ours], label="torch versions")
+        with gr.Row():
+            flavors = gr.Dropdown(
+                [*jobs.FLAVORS], value=[jobs.DEFAULT_FLAVOR], multiselect=True, label="Flavors"
+            )
+            namespace = gr.Textbox(label="Namespace", placeholder="That of the app's token")
+        with gr.Row():
+            price, submit = gr.Button("Show the cost"), gr.Button("Start the Jobs", variant="primary")
+        notice = gr.HTML(apply_default_css=False)
+
+        def cost(caller: Caller, ticked: Any, *matrix: list[str]) -> str:
+            caller.require_maintainer()
+            planned = self._desk.plan_jobs(_chosen(ticked), *matrix)
+            return f"{jobs.greatest_cost(planned)} They are {', '.join(job.label for job in planned)}."
+
+        def start(
+            caller: Caller, ticked: Any, versions: list[str], hardware: list[str], owner: str | None
+        ) -> str:
+            self._desk.start_jobs(caller, _chosen(ticked), versions, hardware, owner or "")
+            return "Started. Their progress, their logs and Cancel are under Build."
+
+        self._on_click(price, cost, [self._ticked, torches, flavors], notice)
+        self._on_click(submit, start, [self._ticked, torches, flavors, namespace], notice)
 
     def _on_click(
         self, button: gr.Button, act: Callable[..., str | None], inputs: list[Any], notice: gr.HTML
@@ -154,6 +185,10 @@ class Page(gr.Blocks):
             gr.update(visible=caller.is_maintainer and run.state == "paused"),
             gr.update(visible=caller.is_maintainer and run.state in ("running", "paused")),
         ]
+
+
+def _chosen(ticked: dict[str, bool] | None) -> list[str]:
+    return [name for name, is_ticked in (ticked or {}).items() if is_ticked]
 
 
 def _theme() -> Any:

@@ -1,25 +1,23 @@
-"""The command line. Logs go to stderr, and results to stdout."""
+"""The command line."""
 
-import json
 import sys
-from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from . import doctor, workflow
-from .config import Config, read_config, shipped, suggestion
-from .environment import expected, words
-from .errors import ConfigError, Error
-from .events import Event, Log, redact
-from .store import open_store
-from .workers import Runner
+from .. import doctor, workflow
+from ..config import shipped, suggestion
+from ..environment import expected, words
+from ..errors import ConfigError, Error, needing_extra
+from ..events import Log
+from ..store import open_store
+from ..workers import Runner
+from . import hub
+from .options import AsJson, Force, MaxAutotune, Names, Private, RandomWeights, Stock, To, read_configs
+from .output import print_rows, result_row, say, show
 
 app = typer.Typer(
     help="Compile models ahead of time, verify them against eager, and publish the packages.",
@@ -28,37 +26,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Names = Annotated[list[str] | None, typer.Argument(metavar="NAME|FILE.toml...", show_default=False)]
-To = Annotated[
-    str | None,
-    typer.Option(
-        metavar="DEST",
-        help="A folder or a dataset repo. Default: $AOTI_DATASET_REPO, else ./packages.",
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON array.")]
-RandomWeights = Annotated[
-    bool, typer.Option("--random-weights", help="Use the full-size model without its checkpoint.")
-]
-Stock = Annotated[
-    bool, typer.Option("--stock", help="Publish for the loaders of `spaces` too. Needs a model repo.")
-]
-Private = Annotated[bool, typer.Option("--private", help="Create the repo private, and refuse a public one.")]
-
-_STYLES = {"start": "dim", "warning": "yellow", "error": "bold red", "traceback": "dim"}
-
 
 @app.command("list")
 def list_configs(names: Names = None, to: To = None, as_json: AsJson = False) -> None:
     """Show each config's state for this torch version and hardware."""
-    configs = _configs(names or list(shipped()))
+    configs = read_configs(names or list(shipped()))
     snapshot, environment = open_store(to).snapshot(), expected()
     rows = []
     for config in configs:
         state = workflow.state(config.recipe(), snapshot, environment)
         facts = {"variant": environment.variant, "model": config.model, "reason": state.reason}
         rows.append({"name": state.name, "status": state.status, **facts})
-    _print(rows, ("name", "status", "model", "reason"), as_json)
+    print_rows(rows, ("name", "status", "model", "reason"), as_json)
 
 
 @app.command()
@@ -66,10 +45,8 @@ def build(
     names: Names = None,
     everything: Annotated[bool, typer.Option("--all", help="Build every shipped config.")] = False,
     to: To = None,
-    force: Annotated[bool, typer.Option("--force", help="Rebuild what is already published.")] = False,
-    max_autotune: Annotated[
-        bool, typer.Option("--max-autotune", help="Let Inductor search for kernels.")
-    ] = False,
+    force: Force = False,
+    max_autotune: MaxAutotune = False,
     random_weights: RandomWeights = False,
     stock: Stock = False,
     private: Private = False,
@@ -78,31 +55,21 @@ def build(
     """Compile, verify and publish the configs that are not published yet."""
     if bool(names) == everything:
         raise ConfigError("Name the configs to build, or pass --all. `aotpress list` shows them.")
-    configs = _configs(names or list(shipped()), random_weights)
+    configs = read_configs(names or list(shipped()), random_weights)
     with redirect_stdout(sys.stderr):  # libraries print
         results = list(
             workflow.run(
                 configs,
                 open_store(to, private=private),
-                _show,
+                show,
                 force=force,
                 max_autotune=max_autotune,
                 stock=stock,
                 runner=Runner(),
             )
         )
-    rows = [
-        {
-            "name": result.name,
-            "status": result.status,
-            "error": result.error,
-            "location": result.location,
-            "maxdiff": result.manifest and result.manifest.maxdiff,
-            "speedup": result.manifest and result.manifest.speedup,
-        }
-        for result in results
-    ]
-    _print(rows, ("name", "status", "maxdiff", "speedup", "location"), as_json)
+    rows = list(map(result_row, results))
+    print_rows(rows, ("name", "status", "maxdiff", "speedup", "location"), as_json)
     raise typer.Exit(any(result.error for result in results))
 
 
@@ -127,8 +94,8 @@ def bench_configs(
     """Time one denoising step against eager and the peers. Uses the package in DEST, or builds one."""
     if not names:
         raise ConfigError("Name the configs to time. `aotpress list` shows them.")
-    configs = _configs(names, random_weights)
-    from .bench import DEFAULT, NAMES, bench
+    configs = read_configs(names, random_weights)
+    from ..bench import DEFAULT, NAMES, bench
 
     chosen = words(contenders) or DEFAULT
     for name in chosen:
@@ -136,13 +103,13 @@ def bench_configs(
             raise ConfigError(f"There is no contender named {name!r}. {suggestion(name, NAMES)}")
     rows: list[dict[str, Any]] = []
     for config in configs:
-        log = Log(config.name, _show)
+        log = Log(config.name, show)
         try:
             with redirect_stdout(sys.stderr):
                 rows += map(asdict, bench(config, chosen, to, keep and keep.absolute(), log))
         except Exception as error:  # noqa: BLE001  One config's failure must not stop the others.
             rows.append({"name": config.name, "status": "failed", "error": log.failure(error)})
-    _print(
+    print_rows(
         rows, [key for key in dict.fromkeys(key for row in rows for key in row) if key != "hardware"], as_json
     )
     raise typer.Exit(
@@ -155,53 +122,26 @@ def examine(to: To = None) -> None:
     """Check the compiler, CUDA, the disk and write access, and say how to cure what is missing."""
     findings = [*doctor.examine_machine(expected()), doctor.examine_store(open_store(to))]
     rows = [{**asdict(finding), "state": "problem" if finding.cure else "ok"} for finding in findings]
-    _print(rows, ("topic", "state", "detail", "cure"), as_json=False)
+    print_rows(rows, ("topic", "state", "detail", "cure"), as_json=False)
     raise typer.Exit(any(finding.cure for finding in findings))
 
 
 @app.command()
 def ui(to: To = None) -> None:
     """Start the web page."""
-    from .ui import create_page, launch
+    with needing_extra("app"):
+        from ..ui import create_page, launch
 
     launch(create_page(to))
+
+
+app.command("jobs")(hub.build_on_jobs)
+app.command("deploy")(hub.deploy_space)
 
 
 def main() -> None:
     try:
         app()
     except Error as error:
-        Console(stderr=True, soft_wrap=True).print(Text(f"error: {redact(str(error))}", style="bold red"))
+        say(f"error: {error}", "error")
         sys.exit(2 if isinstance(error, ConfigError) else 1)
-
-
-def _configs(names: Iterable[str], random_weights: bool = False) -> list[Config]:
-    configs = [read_config(name) for name in dict.fromkeys(names)]
-    for config in configs:
-        if any(other.name == config.name and other.text != config.text for other in configs):
-            raise ConfigError(
-                f"Two configs are named {config.name}, and would share one package. Rename a file."
-            )
-    return [config.randomised() for config in configs] if random_weights else configs
-
-
-def _show(event: Event) -> None:
-    if event.kind not in ("progress", "origin"):
-        Console(stderr=True, soft_wrap=True).print(Text(str(event), style=_STYLES.get(event.kind, "")))
-
-
-def _print(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(rows, indent=2))
-        return
-    filled = [column for column in columns if any(row.get(column) is not None for row in rows)]
-    table = Table(box=None, pad_edge=False)
-    for column in filled:
-        table.add_column(column.replace("_", " "), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(_cell(row.get(column))) for column in filled))
-    Console().print(table)
-
-
-def _cell(value: object) -> str:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
