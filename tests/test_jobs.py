@@ -123,7 +123,7 @@ def test_the_page_starts_and_cancels_jobs(hub, visit, tmp_path):
         page.get_by_role("tab", name="Jobs").click()
         page.get_by_label("2.8.0").check()
         page.get_by_role("button", name="Show the cost").click()
-        expect(page.get_by_text("2 Job(s) cost at most $4.59")).to_be_visible()
+        expect(page.get_by_text("2 Job(s) cost at most $4.04")).to_be_visible()
         page.get_by_role("button", name="Start the Jobs").click()
         page.get_by_role("tab", name="Build").click()
         expect(page.locator("#progress .running")).to_have_count(2)
@@ -137,9 +137,9 @@ def test_a_dry_run_prints_the_greatest_cost_without_the_network(hub, call):
         "jobs", "flux-dev", "--torch", "2.9,2.13.0", "--to", "me/aoti", "--dry-run", "--json"
     )
     plan = [(row["variant"], row["timeout_minutes"]) for row in json.loads(out)]
-    assert plan == [("torch2.9.1-cu128-sm120", 50), ("torch2.13.0-cu130-sm120", 50)]
+    assert plan == [("torch2.9.1-cu128-sm120", 44), ("torch2.13.0-cu130-sm120", 44)]
     assert (code, hub.requests) == (0, [])
-    assert "at most $4.59" in err
+    assert "at most $4.04" in err
 
 
 @pytest.mark.parametrize(
@@ -148,6 +148,7 @@ def test_a_dry_run_prints_the_greatest_cost_without_the_network(hub, call):
         (["flux-dev", "--torch", "2.7"], "Choose from: 2.8.0"),
         (["flux-dev", "--flavor", "h100"], "Did you mean `h200`?"),
         (["flux-dev-fp8", "--flavor", "a100-large"], "is in FP8"),
+        (["wan22-i2v", "--torch", "2.9"], "needs torch 2.10"),
         (["flux-dev", "--to", "./packages"], "cannot write to the folder"),
     ],
 )
@@ -203,4 +204,4 @@ def test_a_job_installs_all_that_the_build_extra_does():
         for each in needs
         if not each.marker or each.marker.evaluate({"extra": "build"})
     }
-    assert building - {each.lower() for each in LIBRARIES} == {"torch", "torchvision", "torchao"}
+    assert building - {each.lower() for each in LIBRARIES} == {"torch", "torchvision"}

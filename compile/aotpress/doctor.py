@@ -10,7 +10,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from .environment import Environment
+from packaging.version import Version
+
+from .environment import Environment, library_versions
 from .errors import SetupError, StoreError
 from .store import Store
 
@@ -27,6 +29,10 @@ class Finding:
 
 def examine_machine(environment: Environment) -> list[Finding]:
     findings = [Finding("target", f"{environment.variant} ({environment.hardware})"), _compiler(), _disk()]
+    torchao = library_versions(["torchao"]).get("torchao", "0")
+    if not environment.can_import_torchao and Version(torchao) >= Version("0.18"):
+        detail = f"On torch {environment.torch}, this torchao keeps diffusers from importing"
+        findings.append(Finding("torchao", detail, "Uninstall torchao, or use torch 2.10 or newer."))
     return [*findings, _cuda_headers(), _python_headers()] if environment.cuda else findings
 
 

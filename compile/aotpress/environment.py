@@ -29,6 +29,14 @@ class Environment(BaseModel):
         return "cuda" if self.cuda else "cpu"
 
     @property
+    def can_import_torchao(self) -> bool:
+        return tuple(map(int, re.findall(r"\d+", self.torch)[:2])) >= (2, 10)
+
+    @property
+    def has_fp8(self) -> bool:
+        return bool(self.cuda) and int(self.architecture[2:]) >= 89
+
+    @property
     def variant(self) -> str:
         backend = f"cu{self.cuda.replace('.', '')}" if self.cuda else "cpu"
         return f"torch{self.torch}-{backend}-{self.architecture}"

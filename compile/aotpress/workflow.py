@@ -70,11 +70,12 @@ def state(recipe: Recipe, snapshot: Snapshot | None, environment: Environment) -
 
 def history(name: str, snapshot: Snapshot | None) -> list[Manifest]:
     """A config's readable packages, of every variant."""
+    if snapshot is None:
+        return []
     found: list[Manifest] = []
-    for package in snapshot.packages if snapshot else ():
-        if snapshot and package[0] == name:
-            with suppress(DamagedError, NewerFormatError):
-                found += filter(None, [snapshot.manifest(*package)])
+    for variant in [variant for each, variant in snapshot.packages if each == name]:
+        with suppress(DamagedError, NewerFormatError):
+            found += filter(None, [snapshot.manifest(name, variant)])
     return found
 
 

@@ -59,6 +59,7 @@ class Capture:
     shown: list[set[Hashable]] = field(default_factory=list)
     """For each example, its kinds of call with their shapes."""
     awaited: set[Hashable] | None = None
+    """The running example is stopped once it has shown these."""
 
     @property
     def records(self) -> list[Record]:

@@ -42,6 +42,7 @@ class _Draft:
 
     graph: Graph
     record: Record
+    facts: dict[str, str]
     files: dict[Path, Future[None]]
     """With max_autotune, the tuned one comes second."""
 
@@ -144,9 +145,8 @@ class Compiler:
             attention=backend,
             sha256="",
         )
-        return _Draft(
-            graph, next((each for each in records if admits(graph.signature, each.call)), records[0]), files
-        )
+        served = next((each for each in records if admits(graph.signature, each.call)), records[0])
+        return _Draft(graph, served, structure.facts, files)
 
     def _finish(self, draft: _Draft) -> Graph:
         graph, (file, *tuned) = draft.graph, draft.files
@@ -158,9 +158,7 @@ class Compiler:
         elif tuned:
             tuned[0].unlink()
 
-        (self._folder / graph.structure_file).write_text(
-            json.dumps(Structure(draft.record.module).facts, indent=0)
-        )
+        (self._folder / graph.structure_file).write_text(json.dumps(draft.facts, indent=0))
         ranges = "".join(f", {axis} {low} to {high}" for axis, (low, high) in graph.signature.axes.items())
         self._log.info(
             f"{graph.name}: {file.stat().st_size / 1e6:.2f} MB for {len(graph.modules)} module(s){ranges}"

@@ -116,13 +116,13 @@ def plan(
                 f"{config.name} needs {path}, which a Job cannot read. "
                 "Put a model on the Hub, and a picture beside the config."
             )
-        if "fp8" in config.quantize.values() and FLAVORS[flavor].architecture not in (
-            "sm89",
-            "sm90",
-            "sm120",
-        ):
+        if "fp8" in config.quantize.values() and not job.environment.has_fp8:
             raise ConfigError(
                 f"{config.name} is in FP8, which {flavor} does not have. Choose {DEFAULT_FLAVOR}."
+            )
+        if config.quantize and not job.environment.can_import_torchao:
+            raise ConfigError(
+                f"{config.name} is quantised, which needs torch 2.10 or newer. Leave out {torch}."
             )
         jobs.setdefault(job.label, job)
     return list(jobs.values())

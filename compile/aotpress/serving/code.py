@@ -86,12 +86,15 @@ def _running(classes: Sequence[type]) -> list[FunctionType]:
     return found
 
 
+def _out_of_descriptor(value: Any) -> Any:
+    if isinstance(value, property):
+        return value.fget
+    return value.__func__ if isinstance(value, staticmethod | classmethod) else value
+
+
 def _plain(value: Any) -> FunctionType | None:
     """The function under its decorators."""
-    if isinstance(value, property):
-        value = value.fget
-    elif isinstance(value, staticmethod | classmethod):
-        value = value.__func__
+    value = _out_of_descriptor(value)
     value = inspect.unwrap(value) if isinstance(value, FunctionType) else None
     return value if isinstance(value, FunctionType) else None
 
@@ -107,10 +110,7 @@ def _names(code: CodeType) -> frozenset[str]:
 
 
 def _member(name: str, value: Any) -> str | None:
-    if isinstance(value, property):
-        value = value.fget
-    elif isinstance(value, staticmethod | classmethod):
-        value = value.__func__
+    value = _out_of_descriptor(value)
     if name.startswith("__") and name != "__call__":  # Python's own differ between its versions
         return None
     if isinstance(value, FunctionType):

@@ -121,14 +121,12 @@ class Patcher:
             return {}
         served = self.served_by(manifest)
         homes = dict.fromkeys(generalised(path) for graph in manifest.graphs for path in graph.modules)
-        roots: dict[str, str] = {}
+        roots: dict[str, str] = {}  # from a prefix of this model's paths to its like in the package
         for path in sorted(set(map(generalised, served))):
-            if (
-                found := ("", "")
-                if path in homes
-                else next(filter(None, (_roots(home, path) for home in homes)), None)
-            ):
-                roots.setdefault(found[1], found[0])
+            candidates = (_roots(home, path) for home in ([path] if path in homes else homes))
+            if found := next(filter(None, candidates), None):
+                built, ours = found
+                roots.setdefault(ours, built)
         rules: Rules = {
             f"{ours}{f'{pattern}.'.removeprefix(built)}".strip("."): scheme
             for ours, built in roots.items()

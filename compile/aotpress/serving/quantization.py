@@ -24,9 +24,11 @@ _SMALLEST_MAXIMUM = 1e-12
 
 
 def require_support(rules: Rules, environment: Environment) -> None:
+    if rules and not environment.can_import_torchao:
+        raise SetupError(f"Quantisation needs torch 2.10 or newer, not {environment.torch}. Upgrade torch.")
     if rules and find_spec("torchao") is None:
         raise SetupError("Quantisation needs torchao. Install it: `pip install torchao`.")
-    if "fp8" in rules.values() and not (environment.cuda and int(environment.architecture[2:]) >= 89):
+    if "fp8" in rules.values() and not environment.has_fp8:
         raise SetupError(
             f"FP8 needs a GPU of architecture sm89 or newer, and this is {environment.architecture} "
             f"({environment.hardware}). Use a config without FP8."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..manifest import Manifest
+from ..manifest import Manifest, Stock
 
 FILE = "README.md"
 
@@ -60,11 +60,10 @@ def updated(content: bytes | None, built: Manifest, source: str) -> bytes:
     return _with_stock_snippet(card, built, source).encode(errors="surrogateescape")
 
 
-def stock_snippet(built: Manifest, source: str) -> str:
-    assert built.stock
-    repo, variant, lines = source.removeprefix("models/"), built.stock_variant, ["import spaces", ""]
-    for part in built.stock.components:
-        if built.stock.loader == "aoti_blocks_load":
+def _stock_snippet(stock: Stock, variant: str, source: str) -> str:
+    repo, lines = source.removeprefix("models/"), ["import spaces", ""]
+    for part in stock.components:
+        if stock.loader == "aoti_blocks_load":
             lines.append(f'spaces.aoti_blocks_load(pipe.{part}, "{repo}", variant="{variant}")')
         else:
             load = f'lambda module, top: spaces.aoti_load_from_package_dir(module, top + "/{variant}/{part}")'
@@ -88,7 +87,7 @@ def _with_stock_snippet(card: str, built: Manifest, source: str) -> str:
     section = _STOCK.format(
         mark=mark,
         folder=built.folder,
-        snippet=stock_snippet(built, source),
+        snippet=_stock_snippet(built.stock, built.stock_variant, source),
         limits=", ".join(dict.fromkeys(limits)),
     )
     before, _, rest = card.partition(mark)

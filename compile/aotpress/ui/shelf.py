@@ -115,8 +115,7 @@ class Shelf:
                 zip(names, pool.map(partial(workflow.history, snapshot=snapshot), names), strict=True)
             )
 
-        added = {name: each for name, each in _added(snapshot, problems).items() if name not in self.shipped}
-        configs = added | self.shipped
+        configs = (_added(snapshot, problems) if snapshot else {}) | self.shipped
         preselected = _preselected(configs, problems)
         order = sorted(configs, key=lambda name: (name not in preselected, name.startswith("tiny-")))
         rows = {
@@ -154,10 +153,9 @@ def _notes(snapshot: Snapshot | None, folder: str) -> list[PurePosixPath]:
     ]
 
 
-def _added(snapshot: Snapshot | None, problems: list[Finding]) -> dict[str, Config]:
+def _added(snapshot: Snapshot, problems: list[Finding]) -> dict[str, Config]:
     configs = {}
-    for path in _notes(snapshot, ADDED) if snapshot else ():
-        assert snapshot
+    for path in _notes(snapshot, ADDED):
         try:
             text = snapshot.fetch(str(path)).read_text(encoding="utf-8", errors="replace")
             configs[path.stem] = parse_config(text, path.stem)
