@@ -121,7 +121,7 @@ class _Commands:
                 self._compiles.append(command)
                 target.touch()
             elif self._compiles and target.suffix == ".so":
-                self._link.append(command)
+                self._link.append(f"{command} -Wl,-z,noexecstack")  # glibc 2.41 refuses an executable stack
                 # Inductor deletes the linker's inputs as soon as it believes that it has linked.
                 self._objects |= {
                     Path(word): Path(word).read_bytes()
@@ -159,12 +159,12 @@ def _portable(environment: Environment) -> Iterator[None]:
     native_flags = cpp_builder._get_optimization_cflags
     avx2 = environment.architecture == "avx2"
 
+    def generic(compiling: Any) -> list[str]:
+        return [flag for flag in compiling if flag != "march=native"] + ["march=x86-64-v3"] * avx2
+
     def flags(*args: Any, **kwargs: Any) -> Any:
-        found: Any = native_flags(*args, **kwargs)
-        compiling, linking = found if isinstance(found, tuple) else (found, None)  # older torch has one list
-        compiling = [flag for flag in compiling if flag != "march=native"] + ["march=x86-64-v3"] * avx2
-        stack = ["Wl,-z,noexecstack"]  # glibc 2.41 refuses an executable one
-        return compiling + stack if linking is None else (compiling, linking + stack)
+        found = native_flags(*args, **kwargs)  # newer torch gives the linker's flags too
+        return (generic(found[0]), found[1]) if isinstance(found, tuple) else generic(found)
 
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
