@@ -42,9 +42,7 @@ def build_on_jobs(
     planned = jobs.plan(read_configs(names, random_weights), torches, flavors, max_autotune, stock)
     store, rows = open_store(to, private=private), {job.label: _row(job) for job in planned}
     if dry_run:
-        print_rows(
-            [*rows.values()], ("name", "variant", "flavor", "timeout_minutes", "greatest_cost"), as_json
-        )
+        print_rows([*rows.values()], ("name", "torch", "flavor", "timeout_minutes", "greatest_cost"), as_json)
         (say if as_json else print)(jobs.greatest_cost(planned))
         return
 
@@ -60,9 +58,7 @@ def build_on_jobs(
         raise
     finally:
         if any(row["status"] != "planned" for row in rows.values()):
-            print_rows(
-                [*rows.values()], ("name", "variant", "status", "speedup", "location", "error"), as_json
-            )
+            print_rows([*rows.values()], ("name", "torch", "flavor", "status", "location", "error"), as_json)
     raise typer.Exit(any(row["error"] for row in rows.values()))
 
 

@@ -40,9 +40,8 @@ class Page(gr.Blocks):
         with self:
             self._ticked = gr.JSON(visible=False)
             self._moment, self._seen = gr.State(), gr.State({})
-            self._outline = gr.Textbox(
-                visible="hidden"
-            )  # a State tells of its changes through the queue only
+            # Not a State, which tells of its changes through the queue only.
+            self._outline = gr.Textbox(visible="hidden")
             self._parts["header"].render()
             with gr.Tab("Build"):
                 self._build_tab()
