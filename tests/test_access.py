@@ -95,11 +95,18 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
             assert (state["log"], len(state["configs"])) == ([], len(added["configs"]) - 1)
 
         # The buttons' own handlers have no name, and can still be called by their index.
-        events = httpx.get(f"{server.url}/config").json()["dependencies"]
-        clicks = [each for each in events if each["backend_fn"] and "click" in str(each["targets"])]
+        layout = httpx.get(f"{server.url}/config").json()
+        values = {each["id"]: each["props"].get("value") for each in layout["components"]}
+        clicks = [
+            each for each in layout["dependencies"] if each["backend_fn"] and "click" in str(each["targets"])
+        ]
         assert len(clicks) == 6
         for event in clicks:
-            call = {"fn_index": event["id"], "data": [None] * len(event["inputs"]), "session_hash": "a"}
+            call = {
+                "fn_index": event["id"],
+                "data": [values[each] for each in event["inputs"]],
+                "session_hash": "a",
+            }
             assert "Only maintainers" in httpx.post(f"{server.url}/gradio_api/run/predict", json=call).text
         assert httpx.post(f"{server.url}/gradio_api/upload", files={"files": b"file"}).status_code == 413
         assert hub.head("team/aoti") == head

@@ -1,6 +1,7 @@
 """Families that no config names, and that the engine knows nothing about."""
 
 import diffusers
+import pytest
 import torch
 
 import aotpress
@@ -33,6 +34,11 @@ up_block_types = ["CrossAttnUpBlock2D", "UpBlock2D"]
 layers_per_block = 1
 cross_attention_dim = 16
 """
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
 
 
 def randn(*shape):
@@ -95,7 +101,7 @@ def test_dit_which_declares_no_blocks_and_returns_a_dataclass(tmp_path):
         report = aotpress.load(model, tmp_path, strict=True)
         actual = model(*fresh)
     assert (report.patched, report.compiled_calls, type(actual)) == ([""], 1, type(expected))
-    torch.testing.assert_close(actual.sample, expected.sample)
+    torch.testing.assert_close(actual.sample, expected.sample, rtol=1e-4, atol=1e-4)  # as the gate's bound
 
 
 def test_cogvideox_which_does_not_trace_as_a_whole_gets_its_blocks_compiled(tmp_path):

@@ -75,7 +75,9 @@ class Verifier:
         weights = {"eager": originals, "aoti": {layer: layer.weight for layer in originals}}
         runs = {"eager": partial(call.run, stock_forward(module)), "aoti": partial(call.run, module.forward)}
         try:
-            before, after = milliseconds(runs, 0.1, turns=3, switch=lambda name: swap(weights[name])).values()
+            before, after = milliseconds(
+                runs, seconds_per_turn=0.1, turns=3, switch=lambda name: swap(weights[name])
+            ).values()
         finally:
             swap(weights["aoti"])
         self.log.info(f"{graph.name}: eager {before:.2f} ms, AOTI {after:.2f} ms, {before / after:.2f}x")
