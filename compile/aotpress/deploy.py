@@ -9,7 +9,7 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
-from .errors import ConfigError, StoreError
+from .errors import ConfigError
 from .events import Log, redact
 from .links import parse_repo
 from .store import Store, requests
@@ -32,10 +32,8 @@ def deploy(
         raise ConfigError(f"{checkout} is not a checkout of aotpress. Run this command in one.")
     if isinstance(store, FolderStore):
         raise ConfigError(f"A restart of the Space would erase the folder {store}. Pass --to owner/name.")
-    store.check_writable()
+    store.check_writable()  # which also refuses to go on without a token
     store.create()
-    if not (token := get_token()):
-        raise StoreError(requests.TOKEN_CURE)
 
     api = HfApi(library_name="aotpress")
     ask = partial(requests.ask, f"set up the Space {repo.id}")
@@ -52,7 +50,7 @@ def deploy(
             )
         )
         ask(partial(api.request_space_hardware, repo.id, wanted))
-        ask(partial(api.add_space_secret, repo.id, "HF_TOKEN", token))
+        ask(partial(api.add_space_secret, repo.id, "HF_TOKEN", str(get_token())))
         for name, value in {"AOTI_DATASET_REPO": str(store), **variables}.items():
             ask(partial(api.add_space_variable, repo.id, name, value))
     with log.stage("upload the app"):

@@ -39,8 +39,10 @@ class Probe:
     alter_weights: bool = False
 
     def weights(self) -> AbstractContextManager[None]:
+        if not self.alter_weights:
+            return nullcontext()
         structure = Structure(self.record.module)
-        return structure.replaced(_altered(structure.tensors)) if self.alter_weights else nullcontext()
+        return structure.replaced(_altered(structure.tensors))
 
 
 @dataclass(frozen=True)

@@ -109,22 +109,16 @@ def plan(
         if flavor not in FLAVORS:
             raise ConfigError(f"aotpress knows no flavor named {flavor!r}. {suggestion(flavor, FLAVORS)}")
     jobs: dict[str, Job] = {}
-    for config, torch, flavor in product(configs, versions, flavors or [DEFAULT_FLAVOR]):
-        job = Job(config, config.recipe(max_autotune, stock), torch, flavor)
-        for path in left_behind(config):
+    for config in configs:
+        if paths := left_behind(config):
             raise ConfigError(
-                f"{config.name} needs {path}, which a Job cannot read. "
+                f"{config.name} needs {paths[0]}, which a Job cannot read. "
                 "Put a model on the Hub, and a picture beside the config."
             )
-        if "fp8" in config.quantize.values() and not job.environment.has_fp8:
-            raise ConfigError(
-                f"{config.name} is in FP8, which {flavor} does not have. Choose {DEFAULT_FLAVOR}."
-            )
-        if config.quantize and not job.environment.can_import_torchao:
-            raise ConfigError(
-                f"{config.name} is quantised, which needs torch 2.10 or newer. Leave out {torch}."
-            )
-        jobs.setdefault(job.label, job)
+        recipe = config.recipe(max_autotune, stock)
+        for torch, flavor in product(versions, flavors or [DEFAULT_FLAVOR]):
+            _require_support(job := Job(config, recipe, torch, flavor))
+            jobs.setdefault(job.label, job)
     return list(jobs.values())
 
 
@@ -133,6 +127,14 @@ def greatest_cost(jobs: Sequence[Job]) -> str:
     return (
         f"{len(jobs)} Job(s) cost at most ${dollars:.2f}: if none is skipped, and each runs to its timeout."
     )
+
+
+def _require_support(job: Job) -> None:
+    name, rules = job.config.name, job.config.quantize
+    if "fp8" in rules.values() and not job.environment.has_fp8:
+        raise ConfigError(f"{name} is in FP8, which {job.flavor} does not have. Choose {DEFAULT_FLAVOR}.")
+    if rules and not job.environment.can_import_torchao:
+        raise ConfigError(f"{name} is quantised, which needs torch 2.10 or newer. Leave out {job.torch}.")
 
 
 def _release(text: str) -> str:

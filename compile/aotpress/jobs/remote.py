@@ -156,14 +156,14 @@ class _Remote(threading.Thread):
         return self._info
 
     def _follow(self, info: JobInfo) -> Result:
-        it, cause = {"job_id": info.id, "namespace": info.owner.name}, None
+        cause = None
         try:
             for line in self._api.fetch_job_logs(job_id=info.id, namespace=info.owner.name, follow=True):
                 self._log.info(line := line.removeprefix(f"[{self.job.config.name}] ").rstrip())
                 cause = cause or (line.removeprefix("error: ") if line.startswith("error: ") else None)
         except (HTTPError, OSError, ValueError) as error:
             self._log.warning(f"its log broke off ({summary(error)}), and the Job goes on")
-        inspect = partial(self._api.inspect_job, **it)
+        inspect = partial(self._api.inspect_job, job_id=info.id, namespace=info.owner.name)
         while (status := requests.ask(f"look at {info.url}", inspect).status).stage not in _ENDS:
             time.sleep(_POLL_SECONDS)
         if status.stage != "COMPLETED":

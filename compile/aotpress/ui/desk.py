@@ -20,8 +20,6 @@ from .press import Press
 from .run import Item, Run
 from .shelf import Row, Shelf
 
-_LOG_LINES = 200
-
 
 class Desk:
     def __init__(self, store: Store, runner: Runner) -> None:
@@ -117,7 +115,7 @@ class Desk:
             "state": run.state,
             "paused_because": str(run.refusal) if run.refusal else None,
             "run": [_item(item, details) for item in run.items.values()],
-            "log": [str(event) for event in run.events[-_LOG_LINES:] if details and event.kind != "origin"],
+            "log": [str(event) for event in run.tail if details and event.kind != "origin"],
         }
 
     def _configs(self, names: Sequence[str] | None) -> list[Config]:

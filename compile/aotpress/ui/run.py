@@ -12,6 +12,7 @@ from ..errors import GpuRefusedError
 from ..events import Event, Stop
 from ..workflow import Result
 
+_TAIL_LINES = 200
 _numbers = count()
 
 
@@ -52,6 +53,10 @@ class Run:
     @property
     def finished(self) -> list[Item]:
         return [item for item in self.items.values() if item.result]
+
+    @property
+    def tail(self) -> list[Event]:
+        return self.events[-_TAIL_LINES:]
 
     def listen(self, event: Event) -> None:
         item = self.items[event.name]

@@ -19,8 +19,6 @@ from .access import Caller
 from .desk import Desk
 from .run import Run
 
-_LOG_LINES = 200
-
 
 @dataclass(frozen=True)
 class View:
@@ -54,7 +52,7 @@ def live(desk: Desk, caller: Caller) -> View:
 @lru_cache(maxsize=4)
 def _live(run: Run, may_read: bool, _key: object) -> str:
     """Once for all tabs."""
-    return render("live", run=run, events=run.events[-_LOG_LINES:], may_read=may_read)
+    return render("live", run=run, events=run.tail, may_read=may_read)
 
 
 def parts(desk: Desk, caller: Caller, ticked: Mapping[str, bool], max_autotune: bool) -> dict[str, View]:
