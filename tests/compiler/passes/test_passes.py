@@ -65,6 +65,7 @@ def as_on_a_gpu(monkeypatch):
     without_autotuning = kernels._quantize_fp8_kernel.fn
     monkeypatch.setattr(kernels, "_quantize_fp8_kernel", without_autotuning)
     monkeypatch.setattr(kernels, "wrap_triton", lambda kernel: InterpretedFunction(kernel.fn))
+    monkeypatch.setattr(kernels, "_gelu", InterpretedFunction(kernels._gelu.fn))
     for name, combine in (("sum", tl.standard._sum_combine), ("max", tl.standard._elementwise_max)):
         monkeypatch.setattr(
             tl, name, lambda x, combine=combine, **how: tl.reduce(x, combine_fn=combine, **how)

@@ -82,13 +82,14 @@ class FusedFp8Quantization(_Fp8Pass):
         vectors = [found[name] for name in ("gain", "shift") if name in found]
         if not (found or self.history.origin(self.history.before(x, _VIEWS), "scaled_dot_product_attention")):
             return None  # Inductor can fuse the quantisation with whatever else made `x`
-        if found.get("width", width) != width or not all(_is_vector(each, width) for each in vectors):
+        source = found.get("x", x)
+        if found.get("width", width) != width or not all(_is_per_sample(each, source) for each in vectors):
             return None
         from .kernels import quantize_fp8_per_token  # needs Triton, which only a GPU's torch brings
 
-        gain, shift = [each.flatten() for each in vectors] or (None, None)
+        gain, shift = [each.reshape(-1, width) for each in torch.broadcast_tensors(*vectors)] or (None, None)
         quantized: tuple[Tensor, Tensor] = quantize_fp8_per_token(
-            found.get("x", x).reshape(-1, width),
+            source.reshape(-1, width),
             min_amax,
             "form" in found,
             gain,
@@ -104,6 +105,9 @@ def _quantize_per_token(x: Tensor, min_amax: float) -> tuple[Tensor, Tensor]:
     return (tokens * scales.reciprocal()).clamp(-largest, largest).to(torch.float8_e4m3fn), scales
 
 
-def _is_vector(value: Any, width: int) -> bool:
-    """Whether it is the same for every token."""
-    return isinstance(value, Tensor) and value.shape[-1:] == (width,) and same_sizes([value.numel()], [width])
+def _is_per_sample(value: Any, x: Tensor) -> bool:
+    """Whether it is one vector for all the tokens of a sample in `x`."""
+    if not isinstance(value, Tensor) or value.ndim > x.ndim:
+        return False
+    shape = (1,) * (x.ndim - value.ndim) + tuple(value.shape)
+    return any(same_sizes(shape, (batch, *[1] * (x.ndim - 2), x.shape[-1])) for batch in (1, x.shape[0]))

@@ -78,7 +78,10 @@ def _rms_norm_rotary_kernel(
 def quantize_fp8_per_token(
     x: Tensor, floor: float, gelu: bool, gain: Tensor | None, shift: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """`x` in FP8 and each token's scale. Before that comes the GELU, or with a gain the layer norm."""
+    """`x` in FP8 and each token's scale. Before that comes the GELU, or with a gain the layer norm.
+
+    `gain` and `shift` have one row for each sample.
+    """
     x, (count, width) = x.contiguous(), x.shape
     rows = torch.empty_like(x, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(count, 1, dtype=torch.float32)
@@ -88,6 +91,7 @@ def quantize_fp8_per_token(
         x if shift is None else shift.contiguous(),
         rows,
         scales,
+        count if gain is None else count * width // gain.numel(),
         WIDTH=width,
         PADDED=triton.next_power_of_2(width),
         FLOOR=floor,
@@ -106,6 +110,7 @@ def _quantize_fp8_kernel(
     shift: tl.tensor,
     rows: tl.tensor,
     scales: tl.tensor,
+    tokens: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     FLOOR: tl.constexpr,
@@ -119,10 +124,68 @@ def _quantize_fp8_kernel(
     if NORM:
         values = tl.where(exists, values - tl.sum(values, axis=0) / WIDTH, 0)
         values *= tl.rsqrt(tl.sum(values * values, axis=0) / WIDTH + EPS)
-        values = values * tl.load(gain + column, exists, other=0) + tl.load(shift + column, exists, other=0)
-    if GELU:  # the tanh form, as x / (1 + 2^(-x (a + b x^2))). A square of rsqrt is cheaper than a division.
-        root = tl.rsqrt(1 + tl.exp2(-values * (2.3022082 + 0.10294324 * values * values)))
-        values *= root * root
+        places = tl.program_id(0) // tokens * WIDTH + column
+        values = values * tl.load(gain + places, exists, other=0) + tl.load(shift + places, exists, other=0)
+    if GELU:
+        values = _gelu(values)
     scale = tl.maximum(tl.max(tl.abs(values), axis=0), FLOOR) / 448
     tl.store(rows + row * WIDTH + column, values * (1 / scale), exists)
     tl.store(scales + row, scale)
+
+
+@triton_op("aotpress::add_lora", mutates_args=())
+def add_lora(y: Tensor, low_rank: Tensor, scales: Tensor, up: Tensor, gelu: bool) -> Tensor:
+    """`y + (low_rank * scales) @ up.T` in one pass over the matrix `y`, and then the GELU."""
+    (count, width), out = y.shape, y.new_empty(y.shape)
+    wrap_triton(_add_lora_kernel)[((width + 127) // 128 * ((count + 63) // 64),)](
+        *(each.contiguous() for each in (y, low_rank, scales, up)),
+        out,
+        count,
+        up.shape[1] // 8,
+        WIDTH=width,
+        ROWS=64,
+        COLUMNS=128,
+        GELU=gelu,
+        num_warps=4,
+        num_stages=1,
+    )
+    return out
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _add_lora_kernel(
+    y: tl.tensor,
+    low_rank: tl.tensor,
+    scales: tl.tensor,
+    up: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    eighths: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GELU: tl.constexpr,
+) -> None:
+    across, rank = (WIDTH + COLUMNS - 1) // COLUMNS, eighths * 8  # a known multiple gives wide loads
+    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    exists = (row < count) & (column < WIDTH)
+    base = tl.load(y + row * WIDTH + column, exists, other=0)
+    values = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, rank, 32):
+        k = start + tl.arange(0, 32)
+        left = tl.load(low_rank + row * rank + k[None, :], (row < count) & (k[None, :] < rank), other=0)
+        right = tl.load(up + column * rank + k[:, None], (column < WIDTH) & (k[:, None] < rank), other=0)
+        left = (left * tl.load(scales + k[None, :], k[None, :] < rank, other=0)).to(right.dtype)
+        values = tl.dot(left, right, values)
+    values += base
+    if GELU:
+        values = _gelu(values)
+    tl.store(out + row * WIDTH + column, values, exists)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _gelu(x: tl.tensor) -> tl.tensor:
+    """The tanh form, as x / (1 + 2^(-x (a + b x^2))). A square of rsqrt is cheaper than a division."""
+    root = tl.rsqrt(1 + tl.exp2(-x * (2.3022082 + 0.10294324 * x * x)))
+    return x * root * root
