@@ -8,12 +8,12 @@ install: .venv/installed
 run: install
 	$(BIN)/python app.py
 
-test: install
+test: install .venv/oldest/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL=O0 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-real: install
 	$(BIN)/pytest -m real_weights
@@ -23,4 +23,9 @@ test-real: install
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirement requirements.txt --editable '.[test]'
+	touch $@
+
+.venv/oldest/installed: .venv/installed tests/oldest.txt
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
+	$(BIN)/uv pip install --quiet --python .venv/oldest --requirement tests/oldest.txt --editable '.[build]'
 	touch $@

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from urllib.parse import unquote
 
-from huggingface_hub import parse_hf_uri
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 _SITE = re.compile(r"^(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)")
-_BARE = re.compile(r"(?P<kind>(?:datasets|models|spaces)/)?[\w.-]+/[\w.-]+/?")
+# `parse_hf_uri` reads most of these, but the versions of huggingface_hub that many Spaces pin do not have it.
+_LOCATION = re.compile(
+    r"(?:(?P<kind>dataset|model|space)s/)?(?!(?:datasets|models|spaces)/)(?P<id>[\w.-]+/[\w.-]+)"
+    r"(?:/(?P<view>tree|blob|resolve|raw|blame|commit)/(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
+    r"(?:/(?P<path>.*?))?)?/?"
+)
 
 
 @dataclass(frozen=True)
@@ -23,19 +29,16 @@ class Repo:
 def parse_repo(text: str) -> Repo | None:
     """None if `text` is neither `owner/name` nor a link to a repo."""
     location, is_link = _SITE.subn("", text.strip())
-    if not (bare := _BARE.fullmatch(location)) and not is_link:
+    found = _LOCATION.fullmatch(re.sub(r"[?#].*", "", location) if is_link else location)
+    if not found or (found["view"] and not is_link):
         return None
-    # People also paste links for `git clone` and to a commit, which the client does not read.
-    location = re.sub(r"^((?:[^/]+/){1,2}[^/]+)\.git(?=$|[/?#])", r"\1", location)
-    location = re.sub(r"/commit/(?=\w+/?(?:$|[?#]))", "/tree/", location)
     try:
-        uri = parse_hf_uri(f"https://huggingface.co/{location}")
+        validate_repo_id(repo := found["id"].removesuffix(".git"))
     except ValueError:
         return None
-    if uri.type not in ("dataset", "model", "space"):
-        return None
-    kind = uri.type if is_link or (bare and bare["kind"]) else None
-    return Repo(uri.id, kind, None if uri.revision == "main" else uri.revision, uri.path_in_repo or None)
+    kind = found["kind"] or ("model" if is_link else None)
+    revision, path = (unquote(found[part] or "") for part in ("revision", "path"))
+    return Repo(repo, kind, None if revision in ("", "main") else revision, path or None)
 
 
 def is_folder(location: object) -> bool:

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from huggingface_hub import constants, get_session
-from huggingface_hub.errors import (  # type: ignore[attr-defined]
+from huggingface_hub import constants
+from huggingface_hub.errors import (
     EntryNotFoundError,
     HfHubHTTPError,
-    HTTPError,  # of httpx or httpx2, whichever this client uses
     LocalEntryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import hf_raise_for_status, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from ..errors import DamagedError, StoreError, UnreachableError, summary
 from ..events import redact
+from . import client
+from .client import RequestError
 
 TOKEN_HINT = "Set HF_TOKEN to a token that has this access, or run `hf auth login`."
 
@@ -63,11 +64,11 @@ def call(action: str, request: Callable[[], T]) -> T:
     """`action` completes "Cannot ...". `request` must be safe to repeat."""
     pauses, conflicts, windows = list(() if constants.HF_HUB_OFFLINE else _PAUSES), _CONFLICTS, _WINDOWS
     while True:
-        _configure_client()  # the library replaces its client after a connection error
+        client.configure(2 * timeout(), _raise_rate_limit)
         try:
             with _our_request():
                 return request()
-        except (HTTPError, OSError, RuntimeError, ValueError) as error:
+        except (RequestError, OSError, RuntimeError, ValueError) as error:
             cause = _root(error)
             told, on_wait = _stated_wait(cause), _on_wait.get()
             if status(cause) == 412 and (conflicts := conflicts - 1):
@@ -89,19 +90,6 @@ def status(error: BaseException | None) -> int | None:
     return code
 
 
-def _configure_client() -> None:
-    """Once for each HTTP client that huggingface_hub makes, which is once in a process and after a fork.
-
-    By default that client waits for ever, and `create_commit` takes no timeout. A timeout that the program
-    has set stays.
-    """
-    client = get_session()
-    if _raise_rate_limit not in client.event_hooks["response"]:
-        if client.timeout.read is None:
-            client.timeout = 2 * timeout()
-        client.event_hooks["response"].append(_raise_rate_limit)  # last, since it marks the client as done
-
-
 @contextmanager
 def _our_request() -> Iterator[None]:
     before = _is_our_request.set(True)
@@ -111,32 +99,31 @@ def _our_request() -> Iterator[None]:
         _is_our_request.reset(before)
 
 
-def _raise_rate_limit(response: Any) -> None:
+def _raise_rate_limit(response: Any, **_: Any) -> None:
     """In some requests the client would sleep for minutes, where nothing can show or cancel it."""
     if response.status_code == 429 and _is_our_request.get():
-        response.read()
-        hf_raise_for_status(response)
+        client.raise_for_status(response)
 
 
 def _root(error: BaseException) -> BaseException:
     """The client wraps what went wrong in an upload or a download."""
-    wraps = isinstance(error, LocalEntryNotFoundError) or not isinstance(error, HTTPError)
+    wraps = isinstance(error, LocalEntryNotFoundError) or not isinstance(error, RequestError)
     return _root(error.__cause__) if wraps and error.__cause__ else error
 
 
 def _is_transient(error: BaseException) -> bool:
     if code := status(error):
         return code in (408, 429) or code >= 500
-    return isinstance(error, HTTPError | ConnectionError | TimeoutError | ValueError)  # the last: not JSON
+    return isinstance(error, (RequestError, ConnectionError, TimeoutError, ValueError))  # the last: not JSON
 
 
 def _stated_wait(error: BaseException) -> int:
     """Every reply has a RateLimit header, so that counts only in a 429."""
-    if not isinstance(error, HfHubHTTPError) or not _is_transient(error):
+    if not isinstance(error, HfHubHTTPError) or not (status(error) and _is_transient(error)):
         return 0
     headers = error.response.headers
-    if status(error) == 429 and (limit := parse_ratelimit_headers(headers)):
-        return min(max(limit.reset_in_seconds, 1), _WINDOW_SECONDS)
+    if status(error) == 429 and (reset := re.search(r";\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))):
+        return min(max(int(reset[1]), 1), _WINDOW_SECONDS)
     asked = headers.get("Retry-After", "")
     return min(int(asked), _WINDOW_SECONDS) if asked.isdecimal() else 0
 

@@ -61,8 +61,8 @@ class Snapshot:
     def complete_manifest(self, name: str, variant: str) -> Manifest | None:
         """Like `manifest`, but a package that has lost a file which loading needs raises DamagedError."""
         if found := self.manifest(name, variant):
-            for graph in found.graphs:
-                if self.sha256(path := f"{found.folder}/{graph.file}") not in (None, graph.sha256):
+            for file, expected in found.binaries.items():
+                if self.sha256(path := f"{found.folder}/{file}") not in (None, expected):
                     raise DamagedError(
                         f"{path} does not have the SHA-256 that its manifest records. Build it again."
                     )

@@ -16,7 +16,7 @@ from ..errors import ConfigError, DamagedError, StoreError
 from ..events import redact
 from ..format import manifest
 from ..format.manifest import Manifest, digest
-from ..hub import requests
+from ..hub import client, requests
 from ..hub.links import parse_repo
 from . import card
 from .base import Snapshot, failure_log, metadata_files_in, missing, packages_in, require_complete
@@ -66,7 +66,7 @@ class HubStore:
     def check_writable(self) -> None:
         def check() -> None:
             try:
-                self._api.auth_check(self._repo, repo_type=self._kind, write=True)
+                client.require_write_access(self._api, self._repo, self._kind)
             except RepositoryNotFoundError as error:
                 if error.response.status_code != 404:  # a missing repo is for `create` to judge
                     raise
@@ -87,7 +87,7 @@ class HubStore:
         self._call("create", partial(self._api.create_repo, self._repo, **options))
         self._require_privacy()
         # `exist_ok` hides a refusal.
-        self._call("write to", partial(self._api.auth_check, self._repo, repo_type=self._kind, write=True))
+        self._call("write to", partial(client.require_write_access, self._api, self._repo, self._kind))
 
     def publish(self, package: Path, built: Manifest) -> str:
         self.create()
