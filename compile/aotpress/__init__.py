@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from .api.publish import from_config, publish
     from .building.workflow import Result
     from .guided.sampler import GuidedSampler
-    from .serving.guard import Report
-    from .serving.loader import load, unload
+    from .serving.loader import load, report, unload
+    from .serving.report import Report
 
 __all__ = [
     "BuildError",
@@ -41,12 +41,14 @@ __all__ = [
     "load",
     "optimize_pipeline_",
     "publish",
+    "report",
     "unload",
 ]
 
 # Resolved on first use: `import aotpress` may come before `import spaces`, so it must not import torch.
 _LAZY = {
-    "Report": ".serving.guard",
+    "Report": ".serving.report",
+    "report": ".serving.loader",
     "load": ".serving.loader",
     "unload": ".serving.loader",
     "Result": ".building.workflow",

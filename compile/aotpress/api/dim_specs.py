@@ -62,7 +62,9 @@ def _fitted(axes: Mapping[str, Axis], calls: Sequence[Call]) -> dict[str, Axis]:
     for name, axis in axes.items():
         found = ((call, refs[0]) for call in calls if (refs := declared_dims(call, axis)))
         if sizes := [call.tensors[path].shape[dim] for call, (path, dim) in found]:
-            fitted[name] = Axis(dims=axis.dims, range=(min(*axis.range, *sizes), max(*axis.range, *sizes)))
+            fitted[name] = axis.model_copy(
+                update={"range": (min(*axis.range, *sizes), max(*axis.range, *sizes))}
+            )
     return fitted
 
 

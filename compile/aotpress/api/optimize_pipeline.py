@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +21,7 @@ from ..compiler.capture import Capture
 from ..compiler.graphs import accepts
 from ..compiler.targets import find_targets
 from ..config import Config, validated
+from ..core.lora import without_lora
 from ..core.modules import components
 from ..core.structure import Structure
 from ..environment import detect, expected
@@ -31,16 +30,18 @@ from ..events import Log, to_logger
 from ..format.manifest import Manifest, digest
 from ..format.signature import axis_name
 from ..quantization import NONE
-from ..serving.loader import search
+from ..serving.candidate import Candidate
+from ..serving.loader import remember, search
 from ..serving.patcher import Patcher
+from ..serving.report import Report
 from ..sources.base import LiveWorkload
 from ..store import Location, Store, open_store
 from .dim_specs import family_axes, spec_axes
 from .publish import as_build_errors, environment_of, live_build_key
+from .warm_ups import example_calls, warm_ups
 
 Pipeline = TypeVar("Pipeline")
 
-_WARM_UP_STEPS = 2
 _LARGE_BYTES = 45e9
 """With more weights than this, ZeroGPU runs the Space on an xlarge GPU."""
 
@@ -56,12 +57,14 @@ def optimize_pipeline_(
     capture_autocast_dtype: torch.dtype | None = None,
     fail_silently: bool = True,
     store: Location | None = None,
+    examples: Sequence[Mapping[str, Any] | tuple[Any, ...]] = (),
     **kwargs: Any,
 ) -> Pipeline:
     """Compile `pipeline`'s blocks for the call `pipeline(*args, **kwargs)`, verify them, and patch it.
 
-    With `store`, a published package that fits is loaded instead, and a new one is published. After a
-    failure the pipeline is as it was.
+    Each of `examples` is one more call, given as the keywords that differ or as a tuple of all the positional
+    arguments. Sizes that differ between the calls become dynamic. With `store`, a published package that fits
+    is loaded instead, and a new one is published. After a failure the pipeline is as it was.
     """
     log = Log(type(pipeline).__name__, to_logger)
     if strict_export:
@@ -69,18 +72,18 @@ def optimize_pipeline_(
     try:
         with as_build_errors(log.name):
             settings = {"inductor": dict(inductor_configs or {}), "quantize": "fp8" if enable_float8 else {}}
-            name = _name(
-                pipeline, [args, kwargs, settings, repr(dynamic_shape_specs), str(capture_autocast_dtype)]
-            )
+            calls = example_calls(pipeline, args, kwargs, examples)
+            options = [settings, repr(dynamic_shape_specs), str(capture_autocast_dtype)]
+            name = _name(pipeline, [*calls[0], *options, *calls[1:]])
             config = validated({"name": name, **settings}, "optimize_pipeline_")
-            workload = LiveWorkload(pipeline, _warm_ups(pipeline, args, kwargs, capture_autocast_dtype))
+            workload = LiveWorkload(pipeline, warm_ups(pipeline, calls, capture_autocast_dtype))
             size = "xlarge" if sum(each.nbytes for each in _weights(pipeline)) > _LARGE_BYTES else "large"
             time = Estimate.stated(size, duration).within("pro")
             _Optimizer(workload, config, dynamic_shape_specs, store, time).run(log)
     except Exception as error:
         if not fail_silently:
             raise
-        log.failure(error, "the pipeline stays eager")
+        remember(pipeline, Report(reasons=[log.failure(error, "the pipeline stays eager")]))
     return pipeline
 
 
@@ -98,7 +101,13 @@ class _Optimizer:
             patcher = self._build(is_outdated, log)
         if not patcher.candidates:
             raise BuildError(next(iter(patcher.reasons), "The package does not fit the pipeline."))
-        log.info(f"{len(patcher.apply(strict=False).patched)} modules run compiled")
+        report = remember(self.workload.model, patcher.apply(strict=False))
+        log.info(f"{len(report.patched)} modules run compiled")
+        if any(map(_has_one_shape, patcher.candidates.values())):
+            log.warning(
+                "only one shape is compiled, so a call of any other size runs eager. Pass calls of other "
+                "sizes as `examples`, or name the sizes that vary in `dynamic_shape_specs`."
+            )
 
     def search(self, store: Location | None, name: str | None = None) -> Patcher:
         model = self.workload.model
@@ -160,6 +169,12 @@ class _WarmUpBuilder(LiveBuilder):
         return build(self.workload, config, self.build_key, environment_of(seen), folder, log)
 
 
+def _has_one_shape(candidates: Sequence[Candidate]) -> bool:
+    signatures = [each.graph.signature for each in candidates]
+    shapes = {tuple(spec.shape for spec in each.inputs.values()) for each in signatures}
+    return len(shapes) == 1 and not any(each.axes for each in signatures)
+
+
 def _weights(model: Any) -> list[torch.Tensor]:
     return [each for component in components(model).values() for each in component.parameters()]
 
@@ -181,29 +196,6 @@ def _serves(published: Patcher, seen: Capture) -> bool:
     )
 
 
-def _warm_ups(
-    pipeline: Any, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None
-) -> list[Callable[[], object]]:
-    by_keyword = list(inspect.signature(pipeline.__call__).parameters)[len(args) :]
-    if "num_inference_steps" in by_keyword and not kwargs.keys() & {"sigmas", "timesteps", "strength"}:
-        kwargs = kwargs | {"num_inference_steps": _WARM_UP_STEPS}
-    if autocast is None:
-        return [partial(pipeline, *args, **kwargs)]
-
-    def under_autocast() -> None:
-        weights = (
-            weight for target in find_targets(pipeline, None).values() for weight in target.parameters()
-        )
-        with torch.autocast(next(weights).device.type, autocast):
-            pipeline(*args, **kwargs)
-
-    def without() -> None:
-        with suppress(RuntimeError):  # a pipeline of mixed dtypes may run under autocast only
-            pipeline(*args, **kwargs)
-
-    return [under_autocast, without]  # later calls may be made either way
-
-
 def _name(pipeline: Any, request: list[Any]) -> str:
     """The same for every start that asks for the same thing."""
 
@@ -217,7 +209,7 @@ def _name(pipeline: Any, request: list[Any]) -> str:
         return [type(value).__name__, str(getattr(value, "shape", None) or getattr(value, "size", None))]
 
     targets = find_targets(pipeline, None).values()
-    structures = sorted({Structure.of(target).fingerprint.digest for target in targets})
+    structures = sorted({Structure.of(without_lora(target)).fingerprint.digest for target in targets})
     return (
         f"{axis_name(type(pipeline).__name__)[:60] or 'model'}-{digest([structures, outline(request)])[:10]}"
     )

@@ -15,7 +15,9 @@ from ..building.package import capture_calls
 from ..building.workflow import Result, build_and_publish
 from ..compiler.behaviour import Behaviour
 from ..compiler.capture import Capture
+from ..compiler.targets import find_targets
 from ..config import Config, read_config, validated
+from ..core.lora import lora_removed
 from ..environment import Environment, detect, library_versions
 from ..errors import BuildError, ConfigError, Error, summary
 from ..events import Log, to_logger
@@ -39,23 +41,25 @@ def publish(
     token: str | None = None,
     private: bool = False,
     passes: bool | dict[str, bool] = True,
+    lora: bool | None = None,
 ) -> Result:
     """Compile `model`, a pipeline or a module, verify it and publish it. The model is left as it was.
 
     Each example is a function without arguments that runs the model once. Sizes that differ between
-    examples become dynamic. `targets`, `quantize`, `axes`, `gate` and `passes` are as in a config.
-    A failure raises BuildError.
+    examples become dynamic. `targets`, `quantize`, `axes`, `gate`, `passes` and `lora` are as in a
+    config. A failure raises BuildError.
     """
     if callable(examples) or not examples or not all(map(callable, examples)):
         raise ConfigError(
             "`examples` must be a list of functions without arguments, like [lambda: model(x)]."
         )
     settings = {"name": name, "targets": targets, "quantize": quantize, "axes": axes, "gate": gate}
-    settings["passes"] = passes
+    settings |= {"passes": passes, "lora": lora}
     config = validated({key: value for key, value in settings.items() if value is not None}, "publish")
     store, workload, log = open_store(to, token, private), LiveWorkload(model, examples), Log(name, to_logger)
     with as_build_errors(name):
-        seen = capture_calls(workload, config, seed=1)
+        with lora_removed(*find_targets(model, config.targets).values()):  # a package serves any
+            seen = capture_calls(workload, config, seed=1)
         build_key = live_build_key(
             config, _outline(seen), (each.module for each in seen.records), max_autotune
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
@@ -10,11 +10,13 @@ from pathlib import Path
 from ..compiler.capture import Capture, capture
 from ..compiler.dynamic_shapes import declared_dims
 from ..compiler.graphs import Compiler
+from ..compiler.lora_inputs import lora_targets
 from ..compiler.precision import Precision, quantized
 from ..compiler.stock_format import StockFormat
 from ..compiler.targets import block_lists, find_targets
 from ..compiler.verify import Verifier
 from ..config import Config, suggestion
+from ..core.lora import lora_removed
 from ..environment import Environment
 from ..errors import BuildError, ConfigError
 from ..events import Log
@@ -51,8 +53,10 @@ def compiling(
     With `restore`, a model that the config quantises gets its own weights back at the end.
     """
     require_support(config.quantize, environment)
-    with unpatched(workload.model), quantized(workload.model, config, restore) as precision:
-        yield Compilation(workload, config, build_key, environment, precision, folder, log)
+    model, targets = workload.model, find_targets(workload.model, config.targets)
+    lora = lora_targets(model, targets, config.lora, log)
+    with unpatched(model), lora_removed(*targets.values()), quantized(model, config, restore) as precision:
+        yield Compilation(workload, config, build_key, environment, precision, lora, folder, log)
 
 
 class Compilation:
@@ -65,6 +69,7 @@ class Compilation:
         build_key: BuildKey,
         environment: Environment,
         precision: Precision,
+        lora: Collection[str],
         folder: Path,
         log: Log,
     ) -> None:
@@ -73,6 +78,7 @@ class Compilation:
         self._build_key = build_key
         self._environment = environment
         self._precision = precision
+        self._lora = lora
         self._folder = folder
         self._log = log
 
@@ -119,7 +125,9 @@ class Compilation:
 
     def _start(self, config: Config) -> None:
         workload, log = self._workload, self._log
-        compiler = Compiler(self._folder, self._environment, config, self._build_key.max_autotune, log)
+        compiler = Compiler(
+            self._folder, self._environment, config, self._build_key.max_autotune, self._lora, log
+        )
         with log.stage("capture"):
             traced = capture_calls(workload, config, seed=1)
         stock = None

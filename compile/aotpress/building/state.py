@@ -29,13 +29,15 @@ class State:
             return None
         from ..compiler.passes.base import PassContext  # imports torch
 
-        context = PassContext(built.environment, frozenset(built.quantization.values()))
+        has_lora = any(graph.lora_sha256 for graph in built.graphs)
+        context = PassContext(built.environment, frozenset(built.quantization.values()), has_lora)
         newer = [
             name
             for name, each in switched_on(switches).items()
             if each.version > built.passes.get(name, 0) and each.applies(context)
         ]
-        matched = [name for name in newer if any(graph.matches.get(name) for graph in built.graphs)]
+        counts = [each for graph in built.graphs for each in (graph.matches, graph.lora_matches)]
+        matched = [name for name in newer if any(each.get(name) for each in counts)]
         if matched:
             return f"A faster build exists, with a better {_listed(matched)}. Rebuild to get it."
         return (

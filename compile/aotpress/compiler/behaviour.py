@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -26,6 +26,8 @@ class Behaviour:
     trace: Trace
     uses: list[Tensor]
     """The weight of each use."""
+    layers: list[nn.Linear]
+    """One for each call of a linear layer."""
 
     @classmethod
     def of(cls, module: nn.Module, call: Call, device: str, unread: Collection[str] = ()) -> Behaviour:
@@ -37,7 +39,10 @@ class Behaviour:
     ) -> Behaviour:
         with torch.no_grad(), autocast(call.autocast):
             trace = Tracer(signature, device).current(module, call, sizes, sizes, None, watch := Watch())
-        return cls(trace, [watch.snapshots[trace].values[read] for read in trace.uses])
+        values = watch.snapshots[trace].values
+        return cls(
+            trace, [values[read] for read in trace.uses], [values[each.read] for each in trace.layer_calls]
+        )
 
     def weights(self) -> dict[str, Tensor]:
         """Each once, by path, in the order of their first use. Raises BuildError if the trace failed."""
@@ -76,6 +81,7 @@ def recorded_operations(
     device: str,
     signature: Signature,
     weights: Mapping[str, Tensor],
+    factors: Sequence[float],
     sizes: Iterable[Mapping[str, int]],
 ) -> Iterator[Operations]:
     """As few as cover all of `sizes`. The first must hold, and the gate finds out if another is missing."""
@@ -85,10 +91,13 @@ def recorded_operations(
         if any(trace.holds_at(each) for trace in traces):
             continue
         found = Behaviour.at(module, call, device, signature, each)
-        if not found.trace.failure and set(map(id, found.uses)) == indices.keys():
+        is_alike = set(map(id, found.uses)) == indices.keys() and found.trace.factors == tuple(factors)
+        if not found.trace.failure and is_alike:
             yield found.trace.operations([indices[id(tensor)] for tensor in found.uses])
         elif not traces:
-            raise BuildError(found.trace.failure or "it uses other weights each time that it is called")
+            raise BuildError(
+                found.trace.failure or "it uses other weights or numbers each time that it is called"
+            )
         traces.append(found.trace)
 
 

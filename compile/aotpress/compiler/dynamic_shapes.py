@@ -44,21 +44,23 @@ def dynamic_dims(
     dependents: dict[DimRef, DynamicDim] = {}
     for name, axis in axes.items():
         refs = [ref for ref in declared_dims(calls[0], axis) if ref[0] not in unread]
-        if not refs:
+        if not refs or axis.per_sample:
             continue
         found[refs[0]] = DynamicDim(refs[0], name, *axis.range, declared=True)
         dependents |= {ref: _dependent(calls, ref, found[refs[0]]) for ref in refs[1:]}
-        for size in _sizes(calls, refs[0]):
-            if not axis.range[0] <= size <= axis.range[1]:
-                raise BuildError(
-                    f"an example has {name} = {size}, outside {list(axis.range)}. Widen the range."
-                )
+        require_in_range(name, axis, _sizes(calls, refs[0]))
 
     for path, tensor in calls[0].tensors.items():
         for ref in ((path, dim) for dim in range(tensor.ndim) if path not in unread):
             if len(_sizes(calls, ref)) > 1 or ref in dependents:
                 found.setdefault(ref, dependents.get(ref) or _observed(calls, ref))
     return list(found.values())
+
+
+def require_in_range(name: str, axis: Axis, sizes: Iterable[int]) -> None:
+    for size in sizes:
+        if not axis.range[0] <= size <= axis.range[1]:
+            raise BuildError(f"an example has {name} = {size}, outside {list(axis.range)}. Widen the range.")
 
 
 def with_dependent_dims(dims: Sequence[DynamicDim], call: Call, refs: Iterable[DimRef]) -> list[DynamicDim]:

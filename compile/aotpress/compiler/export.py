@@ -16,8 +16,6 @@ from torch import Tensor, nn
 from torch._export.utils import _compiling_state_context
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ..core.accuracy import without_tf32
@@ -33,10 +31,14 @@ from ..tracing.sizes import written
 from .behaviour import Behaviour
 from .dynamic_shapes import DimRef, DynamicDim
 from .inductor import generate
+from .lora_inputs import example_inputs, lora_applied
 from .passes import Passes
 from .passes.base import PassContext
 from .passes.manager import PassManager
+from .substitution import Substitution, factors_substituted
 from .value_checks import add_value_checks
+
+_Tensors = Sequence[Tensor]
 
 
 class FixedAxisError(BuildError):
@@ -51,6 +53,8 @@ class TracedModule:
     """For each pass that applies, how many operations it replaced."""
     weights: dict[str, Tensor]
     """Those that the module's code uses, wherever it keeps them."""
+    factors: tuple[float, ...]
+    """The numbers that it takes as inputs, as they are now."""
 
     def __init__(
         self,
@@ -60,24 +64,33 @@ class TracedModule:
         passes: Passes,
         environment: Environment,
         unread: Collection[str],
+        has_lora: bool = False,
     ) -> None:
         behaviour = Behaviour.of(module, call, environment.device)
         self.weights = behaviour.weights()
+        self.factors = behaviour.trace.factors
+        self.has_layers = bool(behaviour.layers) and type(module) is not nn.Linear
+        self.with_lora = functools.partial(
+            TracedModule, module, call, dims, passes, environment, unread, True
+        )
         self.checks_values = environment.device == "cpu"
         self.call = call
         self._unread = unread
         self._dims = dims
         self._environment = environment
         bindings, used = Structure.of(module).bindings, Weights(self.weights)
-        paths, context = sorted(call.signature(unread).inputs), PassContext.of(environment, used.quantized)
+        paths = sorted(call.signature(unread).inputs)
+        context, layers = PassContext.of(environment, used.quantized, has_lora), behaviour.layers * has_lora
         outside = set(map(id, used.tensors.values())) - set(map(id, bindings.tensors))
 
-        def function(weights: Sequence[Tensor], arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        def function(weights: _Tensors, arguments: _Tensors, factors: _Tensors, lora: _Tensors) -> _Tensors:
             given = dict(zip(map(id, used.tensors.values()), weights, strict=True))
             with (
                 bindings.replaced([given.get(id(each), each) for each in bindings.tensors]),
                 PassManager(passes, context) as manager,
-                _Substitution({key: given[key] for key in outside}) if outside else nullcontext(),
+                Substitution({key: given[key] for key in outside}) if outside else nullcontext(),
+                factors_substituted(behaviour.trace, factors, environment.device),
+                lora_applied(layers, lora),
             ):
                 result = call.with_tensors(dict(zip(paths, arguments, strict=True))).run(
                     original_forward(module)
@@ -89,7 +102,10 @@ class TracedModule:
 
         inputs = _separate([*used.tensors.values(), *(call.tensors[path] for path in paths)])
         count, autograd = len(used.tensors), behaviour.trace.options.autograd
-        arguments = (inputs[:count], inputs[count:])
+        device = next((each.device for each in inputs if not each.is_cpu), "cpu")
+        factors = [torch.full((), each, dtype=torch.float32, device=device) for each in self.factors]
+        lora, ranks = example_inputs(layers)
+        arguments = (inputs[:count], inputs[count:], factors, lora)
         free = [
             {dim: torch.export.Dim.AUTO for name, dim in (each.ref for each in dims) if name == path}
             for path in paths
@@ -99,7 +115,7 @@ class TracedModule:
                 self._exported = torch.export.export(
                     _Function(_unrolled(function, arguments) if autograd else function),
                     arguments,
-                    dynamic_shapes=([None] * count, free),
+                    dynamic_shapes=([None] * count, free, [None] * len(factors), ranks),
                     strict=False,
                 )
         except GuardOnDataDependentSymNode as error:
@@ -108,7 +124,9 @@ class TracedModule:
         add_value_checks(self._exported.graph_module, self.checks_values)
 
         fakes = [node.meta["val"] for node in self._exported.graph.find_nodes(op="placeholder")]
-        self._fakes = dict(zip(paths, fakes[len(fakes) - len(paths) :], strict=True))
+        self._fakes = dict(
+            zip(paths, fakes[len(fakes) - len(paths) - len(factors) - len(lora) :][: len(paths)], strict=True)
+        )
         self._shape_env: ShapeEnv = fakes[0].fake_mode.shape_env
 
     def compile(self, file: Path, options: Mapping[str, Any]) -> Future[None]:
@@ -149,6 +167,11 @@ class TracedModule:
                 if path.endswith("_kwargs") and each in NOTHING
             ),
             unread=tuple(sorted(self._unread)),
+            factors=tuple(
+                path
+                for path, each in self.call.scalars.items()
+                if type(each) is float and each in self.factors
+            ),
         )
 
     def tied_to(self, refs: Sequence[DimRef]) -> list[DimRef]:
@@ -249,26 +272,12 @@ def compile_bound(
 class _Function(nn.Module):
     """A module without state, so that export finds no weights to put into the package."""
 
-    def __init__(self, function: Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, ...]]) -> None:
+    def __init__(self, function: Callable[..., _Tensors]) -> None:
         super().__init__()
         self._function = function
 
-    def forward(self, weights: Sequence[Tensor], arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return self._function(weights, arguments)
-
-
-class _Substitution(TorchFunctionMode):
-    """For the tensors that are kept where they cannot be replaced, such as a global or a tuple."""
-
-    def __init__(self, by_id: Mapping[int, Tensor]) -> None:
-        super().__init__()
-        self._by_id = by_id
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(
-            Tensor, lambda each: self._by_id.get(id(each), each), (args, kwargs or {})
-        )
-        return func(*args, **kwargs)
+    def forward(self, weights: _Tensors, arguments: _Tensors, factors: _Tensors, lora: _Tensors) -> _Tensors:
+        return self._function(weights, arguments, factors, lora)
 
 
 def _require_no_weights(exported: torch.export.ExportedProgram, weights: Mapping[str, Tensor]) -> None:
@@ -284,7 +293,7 @@ def _require_no_weights(exported: torch.export.ExportedProgram, weights: Mapping
             )
 
 
-def _unrolled(function: Callable[..., tuple[Tensor, ...]], arguments: tuple[Any, ...]) -> Callable[..., Any]:
+def _unrolled(function: Callable[..., _Tensors], arguments: tuple[Any, ...]) -> Callable[..., Any]:
     """`function` with its backward pass as plain operations, since export cannot trace autograd."""
     with _compiling_state_context():  # libraries leave out their checks on values, as they do for export
         graph: Callable[..., Any] = make_fx(function, tracing_mode="fake")(*arguments).forward

@@ -22,7 +22,7 @@ from ..environment import Environment
 from ..errors import BuildError
 from ..events import Log
 from ..format import structure_file, symbols
-from ..format.graph import CompiledGraph, ExportedGraph, graph_stem
+from ..format.graph import CompiledGraph, ExportedGraph, graph_stem, lora_file
 from ..format.manifest import sha256
 from ..format.signature import Signature
 from ..serving.candidate import Candidate
@@ -35,6 +35,7 @@ from .dynamic_shapes import corners, dynamic_dims, traceable, with_dependent_dim
 from .export import FixedAxisError, TracedModule
 from .inductor import MAX_AUTOTUNE, inductor_options
 from .passes import require_known, switched_on
+from .per_sample import BatchAxis
 from .purity import require_pure
 from .sharing import joined
 
@@ -51,14 +52,23 @@ class _PendingGraph:
     fingerprint: Fingerprint
     files: dict[Path, Future[None]]
     """With max_autotune, the tuned one comes second."""
+    lora: Future[None] | None
 
 
 class Compiler:
     """Writes the graphs of one package into its folder. A group that fails does not stop the others."""
 
     def __init__(
-        self, folder: Path, environment: Environment, config: Config, max_autotune: bool, log: Log
+        self,
+        folder: Path,
+        environment: Environment,
+        config: Config,
+        max_autotune: bool,
+        lora: Collection[str],
+        log: Log,
     ) -> None:
+        """`lora` has the paths of the targets whose graphs also get a form that takes LoRAs."""
+        self._lora = lora
         self.failures: list[str] = []
         self.options = inductor_options(environment, config)
         require_known(config.passes)
@@ -117,7 +127,8 @@ class Compiler:
             signature = pending.graph.signature
             left = [record for record in waiting if not accepts(signature, record.call)]
             if len(left) == len(waiting):
-                for file, future in pending.files.items():
+                lora = {self._folder / pending.graph.lora_file: pending.lora} if pending.lora else {}
+                for file, future in (pending.files | lora).items():
                     future.exception()
                     file.unlink(missing_ok=True)
                 reason = signature.mismatch(left[0].call.constants, left[0].call.tensor_meta())
@@ -133,24 +144,28 @@ class Compiler:
     def _compile(self, group: CallGroup, records: Sequence[CapturedCall]) -> _PendingGraph:
         name = self._unused_name(group.module_class)
         module, calls = records[0].module, [record.call for record in records]
-        device, files = self._environment.device, {}
+        device, files, batch = self._environment.device, {}, BatchAxis.of(records, self._axes)
+        exported_calls = list(map(batch.first_sample, calls)) if batch else calls
         autograd = Behaviour.of(module, calls[0], device).trace.options.autograd
-        backend = attention.fastest(module, calls[0], autograd)
+        backend = attention.fastest(module, exported_calls[0], autograd)
         with untied(module), attention.preferring(backend):
             with self._log.stage(f"export {name}"):
-                traced = self._export(module, calls, group.unread, autograd)
+                traced = self._export(module, exported_calls, group.unread, autograd)
             counts = ", ".join(f"{each} {count}" for each, count in traced.matches.items())
             self._log.info(f"{name}: matches by pass: {counts}" if counts else f"{name}: no pass is applied")
             for suffix, options in self._variants.items():
                 with self._log.stage(f"compile {name}{' with max_autotune' * bool(suffix)}"):
                     file = self._folder / f"{name}{suffix}.pt2"
                     files[file] = traced.compile(file, options)
-            signature = traced.signature()
-            served = [each for each in (traced.call, *calls) if accepts(signature, each)]
-            sizes = [signature.sizes(each.tensor_meta()) for each in (traced.call, *served)]
-            sizes += filter(signature.covers, (each for each, _ in corners(signature.axes)))
+            signature, lora, lora_matches = traced.signature(), None, dict[str, int]()
+            if not autograd and self._serves_lora(group):
+                lora, lora_matches = self._compile_for_lora(name, traced, signature)
+            signature = batch.added_to(signature) if batch else signature
+            sizes = _traced_sizes(signature, traced.call, calls)
             operations = tuple(
-                recorded_operations(module, traced.call, device, signature, traced.weights, sizes)
+                recorded_operations(
+                    module, traced.call, device, signature, traced.weights, traced.factors, sizes
+                )
             )
 
         structure, weights = Structure.of(module), Weights(traced.weights)
@@ -173,13 +188,42 @@ class Compiler:
             checks_values=traced.checks_values,
             attention=backend,
             matches=traced.matches,
+            lora_matches=lora_matches,
+            factor_count=len(traced.factors),
         )
         record = next((each for each in records if accepts(signature, each.call)), records[0])
-        return _PendingGraph(graph, record, structure.fingerprint, files)
+        return _PendingGraph(graph, record, structure.fingerprint, files, lora)
+
+    def _serves_lora(self, group: CallGroup) -> bool:
+        """Its modules may be the blocks of a target that did not compile as a whole."""
+        return any(
+            f"{path}.".startswith(f"{each}.".lstrip(".")) for path in group.paths for each in self._lora
+        )
+
+    def _compile_for_lora(
+        self, name: str, plain: TracedModule, signature: Signature
+    ) -> tuple[Future[None] | None, dict[str, int]]:
+        """With its counts of matches. A failure here costs the LoRAs alone."""
+        if not plain.has_layers:
+            return None, {}
+        try:
+            with self._log.stage(f"export and compile {name} for LoRAs"):
+                traced = plain.with_lora()
+                future = traced.compile(file := self._folder / lora_file(name), self.options)
+            if (narrower := traced.signature()).tensors != signature.tensors or (
+                set(narrower.conditions) - set(signature.conditions)
+            ):
+                future.exception()
+                file.unlink(missing_ok=True)
+                raise BuildError(f"it holds for fewer sizes ({', '.join(narrower.conditions)})")
+        except Exception as error:  # noqa: BLE001  Export and Inductor raise anything.
+            self._log.failure(error, f"{name} will run eager with a LoRA")
+            return None, {}
+        return future, traced.matches
 
     def _finish(self, pending: _PendingGraph) -> CompiledGraph:
         graph, (file, *tuned) = pending.graph, pending.files
-        for future in pending.files.values():
+        for future in filter(None, (*pending.files.values(), pending.lora)):
             future.result()
         autotuned = bool(tuned) and self._is_faster(tuned[0], file, pending)
         if autotuned:
@@ -192,14 +236,21 @@ class Compiler:
         self._log.info(
             f"{graph.name}: {file.stat().st_size / 1e6:.2f} MB for {len(graph.modules)} module(s){ranges}"
         )
-        needs = symbols.needed_by(file.read_bytes())
+        lora = [self._folder / graph.lora_file] if pending.lora else []
+        needs = symbols.needed_by(b"".join(each.read_bytes() for each in (file, *lora)))
         if newer := symbols.beyond(needs, symbols.OLDEST_SPACE):
             self._log.warning(f"{graph.name} needs {newer[0]}, which a Space on Python 3.10 does not have")
-        return CompiledGraph(**dict(graph), sha256=sha256(file), needs=needs, autotuned=autotuned)
+        return CompiledGraph(
+            **dict(graph),
+            sha256=sha256(file),
+            lora_sha256=next(map(sha256, lora), None),
+            needs=needs,
+            autotuned=autotuned,
+        )
 
     def _is_faster(self, tuned: Path, plain: Path, pending: _PendingGraph) -> bool:
         def run(file: Path) -> Callable[[], object]:
-            binary = Binary(file, sha256(file), self._environment)
+            binary = Binary(lambda: file, sha256(file), self._environment)
             forward = bare_guard(pending.record.module, Candidate(pending.graph, binary))
             return torch.no_grad()(partial(pending.record.call.run, forward))
 
@@ -246,6 +297,15 @@ class Compiler:
         stem = graph_stem(module_class)
         same_class = sum(each.graph.name.partition("-")[0] == stem for each in self._pending)
         return f"{stem}-{same_class + 1}" if same_class else stem
+
+
+def _traced_sizes(signature: Signature, exported: Call, calls: Sequence[Call]) -> list[dict[str, int]]:
+    """Where the operations are recorded. `load` traces at the first, and a batch of 2 holds for any batch."""
+    served = [each for each in calls if accepts(signature, each)]
+    sizes = [signature.sizes(each.tensor_meta()) for each in (exported, *served)]
+    if batch := signature.per_sample:
+        sizes[0][batch] = max(signature.axes[batch][0], 2)
+    return [*sizes, *filter(signature.covers, (each for each, _ in corners(signature.axes)))]
 
 
 def accepts(signature: Signature, call: Call) -> bool:

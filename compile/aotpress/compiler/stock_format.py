@@ -27,10 +27,12 @@ from ..events import Log
 from ..format.graph import Check, CompiledGraph, summarised
 from ..format.manifest import STOCK, Package, Stock, StockLoader
 from . import attention
-from .capture import Capture, Example, first_call
+from .capture import Capture, CapturedCall, Example, first_call
 from .export import compile_bound
 from .passes import Passes
-from .verify import enforce_bounds, probes
+from .per_sample import for_one_sample
+from .probes import probes
+from .verify import enforce_bounds
 
 _FILE = "package.pt2"
 _UNBOUND = {
@@ -95,6 +97,7 @@ class StockFormat:
     def _make_graph(self, graph: CompiledGraph, package: Package, traced: Capture, file: Path) -> list[Check]:
         records = [record for record in traced.records if record.path in graph.modules]
         module = records[0].module
+        graph = _without_the_loop(graph, records)
         args, kwargs = tree_map_only(Tensor, Tensor.clone, first_call(module, self.examples(1)[0]))
         dims = {
             tensor: [
@@ -144,6 +147,14 @@ class StockFormat:
             for example in self.examples(2):
                 example()
         return checks
+
+
+def _without_the_loop(graph: CompiledGraph, records: Sequence[CapturedCall]) -> CompiledGraph:
+    """That loader calls a graph once, so it gets one for a single sample."""
+    dims = graph.signature.sample_dims()
+    if any(each.call.tensors[path].shape[dim] > 1 for each in records for path, dim in dims.items()):
+        raise _refusal("an example has a batch above 1, and it would not call a `per_sample` graph for each")
+    return graph.model_copy(update={"signature": for_one_sample(graph.signature)})
 
 
 def _stock_forwards(

@@ -50,16 +50,18 @@ def find(patterns: Sequence[str], modules: dict[str, nn.Module], label: str) -> 
     raise ConfigError(f"{label} matches no module. {suggestion(patterns[0], shallow)}")
 
 
+def denoisers(model: Any) -> dict[str, nn.Module]:
+    parts = components(model).items()
+    return {name: each for name, each in parts if not name or not set(_DENOISERS).isdisjoint(name.split("_"))}
+
+
 def _defaults(model: Any) -> list[str]:
     parts = components(model)
     paths = []
-    for name, part in parts.items():
-        if name == "" or any(word in name.split("_") for word in _DENOISERS):
-            repeated = getattr(part, "_repeated_blocks", None) or ()
-            blocks = [
-                path for path, each in part.named_modules(prefix=name) if type(each).__name__ in repeated
-            ]
-            paths += blocks or [name]
+    for name, part in denoisers(model).items():
+        repeated = getattr(part, "_repeated_blocks", None) or ()
+        blocks = [path for path, each in part.named_modules(prefix=name) if type(each).__name__ in repeated]
+        paths += blocks or [name]
     if not paths:
         raise ConfigError(
             f"The pipeline has no transformer or UNet. Set `targets` to any of: {', '.join(parts)}."

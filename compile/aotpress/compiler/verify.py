@@ -2,55 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..config import Gate
 from ..core.accuracy import compare, distance
-from ..core.calls import split_output
 from ..core.forward import original_forward
-from ..core.structure import Structure
 from ..core.timing import milliseconds
 from ..errors import GateError, GuardError, LoadError
 from ..events import Log
 from ..format.graph import Check, CompiledGraph, Graph, summarised
 from ..format.manifest import Package
 from ..quantization.apply import Originals, swap, unquantized
-from ..serving.guard import Report
 from ..serving.loader import unload
 from ..serving.patcher import Patcher
+from ..serving.report import Report
 from .capture import Capture, CapturedCall
-from .dynamic_shapes import corners, resized
 from .graphs import accepts
-
-_ALTERED_BYTES = 2e9
-"""A whole transformer as one target leaves no room for a copy of all its weights."""
-
-
-@dataclass(frozen=True)
-class Probe:
-    label: str
-    record: CapturedCall
-    alter_weights: bool = False
-
-    def weights(self) -> AbstractContextManager[None]:
-        if not self.alter_weights:
-            return nullcontext()
-        bindings = Structure.of(self.record.module).bindings
-        return bindings.replaced(_altered(bindings.tensors))
-
-    def is_finite(self) -> bool:
-        """Whether eager's result is."""
-        with self.weights(), torch.no_grad():
-            outputs = split_output(self.record.call.run(original_forward(self.record.module)))[1]
-        return all(each.isfinite().all() for each in outputs.values())
+from .probes import Probe, probes
+from .verify_lora import lora_probes, weak_lora_check
 
 
 @dataclass(frozen=True)
@@ -70,9 +47,9 @@ class Verifier:
         records = _records(graph, self.fresh, last=False) or _records(graph, self.traced, last=False)
         records += _records(graph, self.traced, last=True)
         alone = Package(name=self.package.name, environment=self.package.environment, graphs=(graph,))
-        checks: list[Check] = []
-        for probe in probes(graph, records):
-            checks += enforce_bounds(graph.name, _run(probe, alone, self.folder), self.bounds, self.log)
+        plain = list(probes(graph, records))
+        checks = self._checks(plain, alone)
+        lora_checks = self._lora_checks(plain, alone) if graph.lora_sha256 else []
 
         with loaded(records[0].module, alone, self.folder, strict=True), torch.no_grad():
             eager_ms, compiled_ms = self._milliseconds(graph, records[0])
@@ -80,10 +57,24 @@ class Verifier:
         return Graph(
             **{name: getattr(graph, name) for name in CompiledGraph.model_fields},
             checks=summarised(checks),
+            lora_checks=summarised(lora_checks),
             quantization_error=quantization_error,
             eager_ms=eager_ms,
             compiled_ms=compiled_ms,
         )
+
+    def _checks(self, some: Iterable[Probe], alone: Package) -> list[Check]:
+        found = (check for probe in some for check in _run(probe, alone, self.folder))
+        return list(enforce_bounds(alone.graphs[0].name, found, self.bounds, self.log))
+
+    def _lora_checks(self, plain: Sequence[Probe], alone: Package) -> list[Check]:
+        def compiled(record: CapturedCall) -> Any:
+            with loaded(record.module, alone, self.folder, strict=True):
+                return record.call.run(record.module.forward)
+
+        checks = self._checks(lora_probes(plain), alone)
+        weak = weak_lora_check(plain[0], compiled)  # a config's bounds are on outputs, and this is a share
+        return [*checks, *enforce_bounds(alone.graphs[0].name, [weak], Gate(), self.log)]
 
     def _milliseconds(self, graph: CompiledGraph, record: CapturedCall) -> tuple[float, float]:
         """Eager's and the graph's. Eager is unquantised, since torchao's eager path is slower still."""
@@ -117,7 +108,7 @@ class Verifier:
         return {layer: self.originals[layer] for layer in layers if layer in self.originals}
 
 
-def enforce_bounds(name: str, checks: Sequence[Check], bounds: Gate, log: Log) -> Iterator[Check]:
+def enforce_bounds(name: str, checks: Iterable[Check], bounds: Gate, log: Log) -> Iterator[Check]:
     for check in map(bounds.tightened, checks):
         log.info(f"{name} on {check}")
         if not check.passed:
@@ -147,58 +138,6 @@ def _records(graph: CompiledGraph, capture: Capture, last: bool) -> list[Capture
     return list(found.values())
 
 
-def probes(graph: CompiledGraph, records: Sequence[CapturedCall]) -> Iterator[Probe]:
-    signature = graph.signature
-
-    def label(record: CapturedCall, note: str) -> str:
-        sizes = (f"{axis}={size}" for axis, size in signature.sizes(record.call.tensor_meta()).items())
-        return " ".join((record.path or "the module", *sizes, note))
-
-    yield from (Probe(label(record, f"call {index + 1}"), record) for index, record in enumerate(records))
-
-    # Examples may repeat their inputs, and a weight that is zero switches off all that it multiplies.
-    first, last = records[0], records[-1]
-    yield _altered_probe(first, label(first, "altered"))
-
-    unverified = {(axis, end) for axis, ends in signature.axes.items() for end in ends}
-    for sizes, is_required in corners(signature.axes):
-        if (is_required or unverified & set(sizes.items())) and signature.covers(sizes):
-            unverified -= set(sizes.items())
-            shapes = {
-                path: shape for path, shape in signature.shapes(sizes).items() if path in signature.inputs
-            }
-            record = CapturedCall(last.path, last.module, resized(last.call, shapes))
-            yield Probe(label(record, "resized"), record)
-    for record in records:
-        unverified -= set(signature.sizes(record.call.tensor_meta()).items())
-    if unverified:
-        axis, end = min(unverified)
-        raise GateError(
-            f"{graph.name} does not hold at {axis} = {end}. Narrow the range of that axis to where this is "
-            f"true: {', '.join(signature.conditions) or 'every size is positive'}."
-        )
-
-
-def _altered_probe(record: CapturedCall, label: str) -> Probe:
-    """Each tensor is altered in its own way, so that one passed under two names becomes two.
-
-    Inputs may depend on each other, as two steps of a schedule do. Those that eager cannot take altered stay.
-    """
-
-    def probe(changes: Mapping[str, Tensor], alter_weights: bool) -> Probe:
-        call = record.call.with_tensors(changes)
-        return Probe(label, CapturedCall(record.path, record.module, call), alter_weights)
-
-    apart = {path: _jittered(tensor, seed) for seed, (path, tensor) in enumerate(record.call.tensors.items())}
-    if (everything := probe(apart, alter_weights=True)).is_finite():
-        return everything
-    alter_weights, kept = probe({}, alter_weights=True).is_finite(), dict[str, Tensor]()
-    for path, tensor in apart.items():
-        if probe(kept | {path: tensor}, alter_weights).is_finite():
-            kept[path] = tensor
-    return probe(kept, alter_weights)
-
-
 def _run(probe: Probe, package: Package, folder: Path) -> list[Check]:
     module, name = probe.record.module, package.graphs[0].name
     try:
@@ -209,30 +148,3 @@ def _run(probe: Probe, package: Package, folder: Path) -> list[Check]:
     if report.compiled_calls != 1:
         raise GateError(f"{name} did not run on {probe.label}, so it is not verified. Nothing was published.")
     return checks
-
-
-def _jittered(tensor: Tensor, seed: int) -> Tensor:
-    """Each value shrunk by up to a tenth, which keeps it in any interval around zero."""
-    return tensor.detach() * _uniform(tensor, 0.9, 1, seed) if _is_real(tensor) else tensor
-
-
-def _altered(weights: Sequence[Tensor]) -> list[Tensor]:
-    """The smallest first, which are biases and scales, for as long as the budget lasts."""
-    altered, spent = list(weights), 0
-    for index, weight in sorted(enumerate(weights), key=lambda each: each[1].nbytes):
-        if _is_real(weight) and not weight.any():
-            fan_in = weight[0].numel() if weight.ndim > 1 and len(weight) else 1
-            altered[index] = _uniform(weight, 0, 0.5 / max(fan_in, 1) ** 0.5, index)
-        elif (spent := spent + weight.nbytes) <= _ALTERED_BYTES:
-            altered[index] = _jittered(weight, index)
-    return altered
-
-
-def _is_real(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.itemsize > 1  # FP8 has no arithmetic
-
-
-def _uniform(like: Tensor, low: float, high: float, seed: int) -> Tensor:
-    return torch.empty_like(like).uniform_(
-        low, high, generator=torch.Generator(like.device).manual_seed(seed)
-    )

@@ -118,6 +118,8 @@ class Axis(_Table):
     dims: tuple[str, ...] = Field(min_length=1)
     """Like `hidden_states[1]`. The first has the axis's size; the others only vary with it."""
     range: tuple[int, int]
+    per_sample: bool = False
+    """For a batch axis: the graph is built for one sample, and called once for each."""
 
     @field_validator("dims")
     @classmethod
@@ -222,6 +224,8 @@ class Config(_Checkpoint):
     """Calls of the pipeline. The first is also the sample, and the size that kernels are tuned for."""
     capture_steps: PositiveInt = 2
     axes: dict[Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]*$")], Axis] = {}
+    lora: bool | None = None
+    """Whether the package serves unfused LoRAs. By default it does for a denoiser that can load them."""
     gate: Gate = Gate()
     inductor: dict[str, bool | int | float | str] = {}
     passes: dict[str, bool] = {}
@@ -240,6 +244,13 @@ class Config(_Checkpoint):
         if name.lower() == "readme.md":
             raise ValueError("a store keeps its card under this name. Choose another.")
         return name
+
+    @field_validator("axes")
+    @classmethod
+    def _has_one_batch(cls, axes: dict[str, Axis]) -> dict[str, Axis]:
+        if len(names := [name for name, axis in axes.items() if axis.per_sample]) > 1:
+            raise ValueError(f"{' and '.join(names)} have `per_sample`. Keep it on the batch axis alone.")
+        return axes
 
     @field_validator("quantize", mode="before")
     @classmethod

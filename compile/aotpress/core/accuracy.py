@@ -57,12 +57,12 @@ def compare(
         actual_layout, actual = split_output(call.mapped(torch.clone).run(compiled))
         if actual_layout != layout:
             raise GateError(f"{probe}: the graph's result is not laid out like eager's")
-        in_float32 = _widened_run(module, call, torch.float32) if _is_in_half(module, call) else {}
+        precise = in_float32(module, call) if _is_in_half(module, call) else {}
         in_float64 = cache(partial(_float64_run, module, call))
 
         def judged(path: str, tensor: Tensor) -> Check:
-            check = _measure(probe, path, call, tensor, eager[path], in_float32.get(path))
-            if check.passed or in_float32 or path not in in_float64():
+            check = _measure(probe, path, call, tensor, eager[path], precise.get(path))
+            if check.passed or precise or path not in in_float64():
                 return check
             check = _measure(probe, path, call, tensor, eager[path], in_float64()[path])
             return check.model_copy(update={"reference": "float64"})
@@ -109,6 +109,11 @@ def distance(module: nn.Module, call: Call, outputs: Any) -> float:
         expected = split_output(call.mapped(torch.clone).run(original_forward(module)))[1]
     actual = split_output(outputs)[1]
     return max(_measure("", path, call, actual[path], expected[path], None).error for path in expected)
+
+
+def in_float32(module: nn.Module, call: Call) -> dict[str, Tensor]:
+    """The module's outputs, with all that is in half precision or quantised widened."""
+    return _widened_run(module, call, torch.float32)
 
 
 def _is_in_half(module: nn.Module, call: Call) -> bool:

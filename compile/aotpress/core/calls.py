@@ -32,6 +32,7 @@ class Call:
         self.positional = positional
         self.autocast = autocast
         self.tensors: dict[str, Tensor] = {}
+        self.scalars: dict[str, object] = {}
         self.constants = {f"autocast on {device}": dtype_name(dtype) for device, dtype in autocast.items()}
         for name, value in bound.arguments.items():
             self._add(name, value)
@@ -79,6 +80,10 @@ class Call:
         results = {key: function(tensor) for key, tensor in distinct.items()}
         return self.with_tensors({path: results[id(tensor)] for path, tensor in self.tensors.items()})
 
+    def sample(self, index: int, dims: Mapping[str, int]) -> dict[str, Tensor]:
+        """The tensors for one sample of a batch, as a batch of one. `dims` says which have it, and where."""
+        return self.tensors | {path: self.tensors[path].narrow(dim, index, 1) for path, dim in dims.items()}
+
     def without_autocast(self) -> Call:
         return Call(self._bound, self.positional, {})
 
@@ -107,7 +112,7 @@ class Call:
         if path in self.tensors or path in self.constants:
             raise GuardError(f"two arguments have the path `{path}`")
         if type(value) in _SCALARS:
-            self.constants[path] = repr(value)
+            self.constants[path], self.scalars[path] = repr(value), value
         elif isinstance(value, Tensor):
             if not is_plain(value):
                 raise GuardError(f"argument `{path}` is not a plain dense tensor")

@@ -60,9 +60,13 @@ def original_forward(module: nn.Module) -> Callable[..., Any]:
 
 def has_original_forward(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
-    if isinstance(forward, MethodType):
-        return forward.__self__ is module and forward.__func__ is type(module).forward
-    return forward is None or (isinstance(forward, ForwardWrapper) and forward.module is module)
+    return forward is None or is_own_forward(forward, module)
+
+
+def is_own_forward(function: object, module: nn.Module) -> bool:
+    if isinstance(function, MethodType):
+        return function.__self__ is module and function.__func__ is type(module).forward
+    return isinstance(function, ForwardWrapper) and function.module is module
 
 
 @contextmanager

@@ -6,8 +6,12 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from ..format.manifest import digest
 from ..quantization import is_quantized
 from .structure import Structure
+
+_IMMATERIAL = ("hp_value_lb", "kernel_preference")
+"""Settings of torchao's that choose a kernel, or keep a row of zeros from becoming NaN."""
 
 
 class Weights:
@@ -18,7 +22,9 @@ class Weights:
         self.tensors = {path: each for path, each in by_path.items() if path not in quantized}
         """In the graph's order: the plain weights, and then the tensors inside the quantised ones."""
         self.tensors |= {path.removeprefix("self."): each for path, each in inside.bindings.items()}
-        self.layout = inside.fingerprint.digest if quantized else None
+        entries = inside.fingerprint.entries.items()
+        material = {path: each for path, each in entries if not path.endswith(_IMMATERIAL)}
+        self.layout = digest(material) if quantized else None
         """A digest of which weights are quantised, and how."""
 
     def is_unchanged(self) -> bool:

@@ -72,6 +72,10 @@ class ExportedGraph(Record):
     """Digest of how they are quantised."""
     checks_values: bool = False
     """Whether the native code has one more output, which is false if eager would have raised."""
+    factor_count: int = 0
+    """How many numbers it takes after the arguments."""
+    lora_matches: dict[str, int] = Field(default_factory=dict)
+    """Like `matches`, in the form that takes LoRAs."""
     attention: str | None = None
     """The attention kernel that measured fastest, and that tracing preferred."""
     matches: dict[str, int] = Field(default_factory=dict)
@@ -83,13 +87,18 @@ class ExportedGraph(Record):
             if (
                 set(each.inputs) != set(range(len(self.weights)))
                 or each.sizes.keys() != self.signature.axes.keys()
+                or len(each.options.factors or ()) != self.factor_count
             ):
-                raise ValueError("its operations are for other weights or axes")
+                raise ValueError("its operations are for other inputs or axes")
         return self
 
     @property
     def file(self) -> str:
         return f"{self.name}.pt2"
+
+    @property
+    def lora_file(self) -> str:
+        return lora_file(self.name)
 
     @property
     def structure_file(self) -> str:
@@ -98,10 +107,17 @@ class ExportedGraph(Record):
 
 class CompiledGraph(ExportedGraph):
     sha256: str
+    lora_sha256: str | None = None
+    """None if it serves no LoRA."""
     autotuned: bool = False
     """Whether max_autotune was asked for, and its result measured faster."""
     needs: tuple[str, ...] = ()
     """The newest symbol version that the file takes from each system library, like `GLIBC_2.34`."""
+
+    @property
+    def binaries(self) -> dict[str, str]:
+        """The SHA-256 of each, by file name."""
+        return {self.file: self.sha256} | ({self.lora_file: self.lora_sha256} if self.lora_sha256 else {})
 
 
 class Graph(CompiledGraph):
@@ -109,6 +125,8 @@ class Graph(CompiledGraph):
 
     checks: tuple[Check, ...] = ()
     """All of them, or the worst if there were very many. See `summarised`."""
+    lora_checks: tuple[Check, ...] = ()
+    """With random LoRAs. In the last, `error` is the share of a weak LoRA's effect that is missing."""
     quantization_error: float | None = None
     """How far the graph is from the unquantised module, measured like a check's error."""
     eager_ms: float | None = None
@@ -124,6 +142,11 @@ def summarised(checks: Sequence[Check]) -> tuple[Check, ...]:
         by_output[check.output].append(check)
     measures = (attrgetter("maxdiff"), attrgetter("share_of_bound"))
     return tuple(dict.fromkeys(max(each, key=key) for each in by_output.values() for key in measures))
+
+
+def lora_file(graph: str) -> str:
+    """The same graph, with a LoRA's matrices as further inputs for each call of a linear layer."""
+    return f"{graph}.lora.pt2"
 
 
 def graph_stem(module_class: str) -> str:

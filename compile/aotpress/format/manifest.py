@@ -83,6 +83,10 @@ class Package(Record):
         return f"{self.name}/{self.environment.variant}"
 
     @property
+    def binaries(self) -> dict[str, str]:
+        return {file: each for graph in self.graphs for file, each in graph.binaries.items()}
+
+    @property
     def stock_variant(self) -> str:
         return f"{self.name}.{self.environment.variant}"
 
@@ -165,9 +169,9 @@ class Manifest(VerifiedPackage, BuildKey):
     def read_complete(cls, folder: Path) -> Manifest:
         """The manifest of a finished build, if every file that a loader needs is beside it."""
         built = cls.read(folder / FILE)
-        for graph in built.graphs:
-            if not (file := folder / graph.file).is_file() or sha256(file) != graph.sha256:
-                raise DamagedError(f"{graph.file} of {built.folder} is lost or damaged. Build it again.")
+        for name, expected in built.binaries.items():
+            if not (file := folder / name).is_file() or sha256(file) != expected:
+                raise DamagedError(f"{name} of {built.folder} is lost or damaged. Build it again.")
         return built
 
     @classmethod

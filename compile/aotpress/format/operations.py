@@ -18,6 +18,11 @@ class TraceOptions(Record):
     autograd: bool = False
     positional: NonNegativeInt = 0
     """How many arguments the call passed by position."""
+    factors: tuple[NonNegativeInt, ...] | None = None
+    """Among the multiplications by a Python number, those whose number is an input of the graph.
+
+    A trace without them chooses the floats that the code has from its state or its arguments.
+    """
 
 
 class Operations(Record):
@@ -33,6 +38,8 @@ class Operations(Record):
     inputs: tuple[NonNegativeInt, ...]
     """For each use of a weight, its index among the graph's `weights`."""
     options: TraceOptions
+    layer_calls: tuple[NonNegativeInt, ...] = ()
+    """For each call of an `nn.Linear`, how many operations came before it."""
 
     @model_validator(mode="after")
     def _speaks_of_its_axes_only(self) -> Operations:

@@ -50,6 +50,10 @@ class Signature(BaseModel):
     """Arguments that callers leave empty in both ways, with None and with an empty dict."""
     unread: tuple[str, ...] = ()
     """Tensors, numbers and strings that the code does not read. Any other of the same kind will do."""
+    factors: tuple[str, ...] = ()
+    """Numbers that the graph takes as inputs. Another value will do if the operations stay the same."""
+    per_sample: str | None = None
+    """A batch axis that the native code does not have. It is called once for each sample."""
 
     @model_validator(mode="after")
     def _speaks_of_its_axes_only(self) -> Signature:
@@ -57,6 +61,8 @@ class Signature(BaseModel):
         for expression in (*sizes, *self.conditions):
             if unknown := set(_parse(expression).co_names) - self._defining_dims().keys() - _FUNCTIONS.keys():
                 raise ValueError(f"{expression!r} uses {min(unknown)}, which is the size of no tensor")
+        if self.per_sample not in (None, *self._defining_dims()):
+            raise ValueError(f"{self.per_sample!r} is the size of no tensor")
         return self
 
     @property
@@ -101,6 +107,11 @@ class Signature(BaseModel):
             for path, spec in self.tensors.items()
         }
 
+    def sample_dims(self) -> dict[str, int]:
+        """For each input that has the `per_sample` axis, its dim."""
+        shapes = ((path, spec.shape) for path, spec in self.inputs.items())
+        return {path: shape.index(self.per_sample) for path, shape in shapes if self.per_sample in shape}
+
     def covers(self, sizes: Mapping[str, int]) -> bool:
         """Whether the graph serves calls whose axes have these sizes, each of which is in its range."""
         shapes = self.shapes(sizes)
@@ -115,7 +126,7 @@ class Signature(BaseModel):
         if given is None or built is None:
             return _TENSOR not in (given, built)
         return (given in NOTHING and built in NOTHING) or (
-            path in self.unread and is_scalar(given) and is_scalar(built)
+            path in (*self.unread, *self.factors) and is_scalar(given) and is_scalar(built)
         )
 
     def _defining_dims(self) -> dict[str, tuple[str, int]]:

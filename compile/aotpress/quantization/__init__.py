@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,12 @@ Rules = Mapping[str, str]
 
 
 def scheme(name: str) -> Scheme:
-    found: Scheme = resolve_name(f"{__name__}.{SCHEMES[name]}")()
+    return _instance(SCHEMES[name])
+
+
+@cache
+def _instance(reference: str) -> Scheme:
+    found: Scheme = resolve_name(f"{__name__}.{reference}")()
     return found
 
 
@@ -38,6 +44,10 @@ def names_for(weights: Iterable[Tensor]) -> frozenset[str]:
     return frozenset(name for weight in weights for name in SCHEMES if scheme(name).owns(weight))
 
 
+def owner_of(weight: Tensor) -> Scheme | None:
+    return next((each for each in map(scheme, SCHEMES) if each.owns(weight)), None)
+
+
 def is_quantized(weight: object) -> bool:
     """Whether it is one of torchao's tensor subclasses, of a registered scheme or not."""
     return type(weight).__module__.startswith("torchao.")
@@ -45,5 +55,4 @@ def is_quantized(weight: object) -> bool:
 
 def reference(weight: Tensor) -> Tensor:
     """The float32 weight that a graph with this quantised one is verified against."""
-    owner = next((each for each in map(scheme, SCHEMES) if each.owns(weight)), Scheme)
-    return owner.reference(weight)
+    return (owner_of(weight) or Scheme).reference(weight)

@@ -41,6 +41,10 @@ class Scheme(ABC):
     def owns(weight: Any) -> bool:
         """Whether `weight` is laid out as `quantize` would lay it out."""
 
+    def linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
+        """For a call that falls back to eager. None leaves it to torchao."""
+        return None
+
     @staticmethod
     def reference(weight: Any) -> Tensor:
         """The values of a quantised weight in float32. The gate's reference run computes with them."""

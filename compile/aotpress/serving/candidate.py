@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..core.calls import Call, autocast, output_builder
+from ..environment import Environment
 from ..errors import GuardError
-from ..format.graph import ExportedGraph
+from ..format.graph import CompiledGraph, ExportedGraph
 from .format1 import Format1Matcher
+from .lora import NOT_BUILT
 from .matcher import Matcher, Run
-from .runtime import Binary
+from .runtime import Binary, CompiledFunction
 from .traces import Watch
+
+Fetch = Callable[[str], Path]
+"""From the name of one of a package's files to a local copy."""
 
 _device_of = attrgetter("device")
 _requires_grad = attrgetter("requires_grad")
@@ -28,40 +35,73 @@ def matcher_for(graph: ExportedGraph, device: str) -> Matcher:
 class Candidate:
     """Shared by all the modules that it may serve."""
 
-    def __init__(self, graph: ExportedGraph, binary: Binary) -> None:
+    def __init__(self, graph: ExportedGraph, binary: Binary, with_lora: Binary | None = None) -> None:
         self.graph = graph
         self.binary = binary
+        self.with_lora = with_lora
         self.matcher = matcher_for(graph, binary.environment.device)
+
+    @classmethod
+    def of(cls, graph: CompiledGraph, fetch: Fetch, environment: Environment) -> Candidate:
+        """Nothing is fetched before `read`, or before a call needs it."""
+        files = graph.binaries.items()
+        return cls(graph, *(Binary(partial(fetch, file), sha256, environment) for file, sha256 in files))
+
+    def read(self) -> None:
+        for binary in filter(None, (self.binary, self.with_lora)):
+            binary.read()
 
     def bind(self, module: nn.Module, call: Call, watch: Watch) -> Run:
         """Raises GuardError if the graph may not serve such calls. Either way, `watch` says for how long."""
         graph, meta = self.graph, call.tensor_meta()
         if reason := graph.signature.mismatch(call.constants, meta):
             raise GuardError(reason)
-        by_path = self.matcher.weights(module, call, graph.signature.sizes(meta), watch)
+        by_path, factors, layers = self.matcher.inputs(module, call, graph.signature.sizes(meta), watch)
         weights, paths = list(by_path.values()), sorted(graph.signature.inputs)
         devices = list(map(_device_of, weights))
         watch.checks.append(lambda: list(map(_device_of, weights)) == devices)
-        function = self.binary.function(self._device({path: call.tensors[path] for path in paths}, by_path))
-        build_output = output_builder(graph.output, type(module))
+        device = self._device({path: call.tensors[path] for path in paths}, by_path)
+        open_function = cache(lambda binary: self._checked(binary.function(device)))
+        open_function(self.binary)
+        build_output, dims = output_builder(graph.output, type(module)), graph.signature.sample_dims()
+        batch = next((call.tensors[path].shape[dim] for path, dim in dims.items()), 1)
 
         def run(call: Call) -> Any:
+            binary, extras = self.binary, list[Tensor]()
+            if layers and (adapters := layers.adapters()):
+                if self.with_lora is None:
+                    raise GuardError(NOT_BUILT)
+                binary, extras = self.with_lora, list(map(_packed, layers.inputs(adapters, device)))
             arguments = [call.tensors[path] for path in paths]
-            if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *weights))):
+            if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *weights, *extras))):
                 raise GuardError("gradients are being recorded. Call it under `torch.no_grad()`")
-            # Native code does not check strides. For a contiguous tensor this copies nothing.
-            inputs = [*map(Tensor.contiguous, weights), *map(_packed, arguments)]
-            if call.autocast:
+            extras[:0] = (torch.full((), each, dtype=torch.float32, device=device) for each in factors)
+
+            def compute(arguments: Iterable[Tensor]) -> list[Tensor]:
+                # Native code does not check strides. For a contiguous tensor this copies nothing.
+                inputs = [*map(Tensor.contiguous, weights), *map(_packed, arguments), *extras]
+                if not call.autocast:
+                    return open_function(binary)(inputs)
                 with autocast(dict.fromkeys(call.autocast)):  # the graph already holds the casts
-                    outputs = function(inputs)
-            else:
-                outputs = function(inputs)
-            if graph.checks_values and not outputs[-1]:
-                raise GuardError("an index is out of range, or an integer is divided by zero")
-            return build_output(iter(outputs))
+                    return open_function(binary)(inputs)
+
+            if batch == 1:
+                return build_output(iter(compute(arguments)))
+            samples = (call.sample(index, dims) for index in range(batch))
+            outputs = [compute(map(each.__getitem__, paths)) for each in samples]
+            return build_output(map(torch.cat, zip(*outputs, strict=True)))
 
         self.matcher.verify(module, call, run, watch)
         return run
+
+    def _checked(self, function: CompiledFunction) -> CompiledFunction:
+        def checked(inputs: list[Tensor]) -> list[Tensor]:
+            *outputs, is_valid = function(inputs)
+            if not is_valid:
+                raise GuardError("an index is out of range, or an integer is divided by zero")
+            return outputs
+
+        return checked if self.graph.checks_values else function
 
     def _device(self, arguments: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> torch.device:
         """The one device that the graph runs on. Arguments may also be on the CPU, as the signature says."""

@@ -17,7 +17,7 @@ from ..errors import GateError, GuardError, summary
 from ..format.graph import ExportedGraph
 from ..tracing.operations import OTHER_OPERATIONS
 from ..tracing.trace import Trace
-from .matcher import Matcher, Run
+from .matcher import Inputs, Matcher, Run
 from .traces import Watch
 
 _version = attrgetter("_version")
@@ -31,15 +31,13 @@ class Format1Matcher(Matcher):
         self._accepted: list[Trace] = []
         self._trials: dict[Hashable, tuple[str | None, list[Tensor]]] = {}
 
-    def weights(
-        self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch
-    ) -> dict[str, Tensor]:
+    def inputs(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Inputs:
         self._current(module, call, sizes, watch)
         structure = Structure.of(module)
         watch.checks.append(structure.changes.is_unchanged)
         if structure.unsupported_reason or structure.fingerprint.digest != self.graph.fingerprint:
             raise GuardError(structure.unsupported_reason or "its attributes have changed since `load`")
-        return dict(structure.bindings.items())
+        return Inputs(dict(structure.bindings.items()))
 
     def verify(self, module: nn.Module, call: Call, run: Run, watch: Watch) -> None:
         sizes = self.graph.signature.sizes(call.tensor_meta())
@@ -51,7 +49,8 @@ class Format1Matcher(Matcher):
         versions = list(map(_version, outside))
         watch.checks.append(lambda: list(map(_version, outside)) == versions)
 
-        key = (found.digest, found.conditions, *(inputs.get(id(each), id(each)) for each in used), *versions)
+        places = tuple(inputs.get(id(each), id(each)) for each in used)
+        key = (found.digest, found.factors, found.conditions, places, *versions)
         if key not in self._trials:
             self._trials[key] = _trial(module, self._smallest(call, found), run), outside
         if failure := self._trials[key][0]:
@@ -73,7 +72,7 @@ class Format1Matcher(Matcher):
         if found.failure:
             raise GuardError(found.failure)
         for each in self._accepted:
-            if each.holds_at(sizes) and each.digest != found.digest:
+            if each.holds_at(sizes) and (each.digest, each.factors) != (found.digest, found.factors):
                 raise GuardError(
                     ", and ".join(filter(None, (each.reads.difference(module), OTHER_OPERATIONS)))
                 )

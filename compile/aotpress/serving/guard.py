@@ -3,50 +3,29 @@
 from __future__ import annotations
 
 import inspect
-import logging
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..core.calls import Call
-from ..core.forward import PATCHED, ForwardWrapper, has_original_forward, is_traced, original_forward
-from ..core.locks import process_lock
+from ..core.forward import PATCHED, ForwardWrapper, is_traced, original_forward
+from ..core.wrappers import innermost_forwards, offloaded_layer
 from ..environment import on_zerogpu
 from ..errors import GuardError
+from ..quantization import is_quantized
 from ..tracing.snapshot import Snapshot
 from ..tracing.trace import Trace
-from . import runtime
+from . import peft_layers, runtime
 from .candidate import Candidate
+from .fallback import QuantizedLinear
+from .lora import uncovered_adapter
 from .matcher import Run
+from .report import Report
 from .traces import Watch
 
-logger = logging.getLogger("aotpress")
-
-_MAX_REMEMBERED = 256
-"""Limits the reasons and the cached routes that a long-running server keeps."""
-
-_counting = process_lock()
-
-
-@dataclass
-class Report:
-    """What `load` did. The counts keep running."""
-
-    patched: list[str] = field(default_factory=list)
-    """Paths of the modules now running compiled."""
-    compiled_calls: int = 0
-    eager_calls: int = 0
-    """Calls to patched modules that fell back."""
-    reasons: list[str] = field(default_factory=list)
-    """Why a package was not used, or a call ran eager."""
-
-    def turn_down(self, reason: str) -> None:
-        if reason not in self.reasons and len(self.reasons) < _MAX_REMEMBERED:
-            self.reasons.append(reason)
-            logger.warning("aotpress: %s", reason)
+_MAX_ROUTES = 256
 
 
 class _Route(NamedTuple):
@@ -61,6 +40,7 @@ class Guard(ForwardWrapper):
     # Without a `__dict__`, since `functools.wraps` would copy that into whatever wraps this `forward`.
     __slots__ = (
         "_is_installed",
+        "_is_waiting",
         "_routes",
         "_signature",
         "_snapshots",
@@ -71,8 +51,16 @@ class Guard(ForwardWrapper):
     )
 
     def __init__(
-        self, module: nn.Module, path: str, candidates: Sequence[Candidate], report: Report, strict: bool
+        self,
+        module: nn.Module,
+        path: str,
+        candidates: Sequence[Candidate],
+        report: Report,
+        strict: bool,
+        is_waiting: bool = False,
     ) -> None:
+        """`is_waiting` is for a module that does not fit yet. It is patched from its first compiled call."""
+        self._is_waiting = is_waiting
         self.module = module
         self.path = path
         self.report = report
@@ -84,46 +72,59 @@ class Guard(ForwardWrapper):
         self._snapshots: dict[Trace, Snapshot] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_traced() and self._is_installed:
-            try:
-                result = self._run(args, kwargs)
-            except GuardError as error:
-                reason = f"{type(self.module).__name__} cannot run compiled: {error}"
-            else:
-                with _counting:
-                    self.report.compiled_calls += 1
-                return result
+        if is_traced() or not self._is_installed:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        try:
+            result = self._run(args, kwargs)
+        except GuardError as error:
+            reason = f"{type(self.module).__name__} cannot run compiled: {error}"
+        else:
+            if self._is_waiting:
+                self._is_waiting = False
+                self.report.patched.append(self.path)
+            self.report.count(is_compiled=True)
+            return result
 
-            if self._strict:
-                raise GuardError(reason)
-            with _counting:
-                self.report.eager_calls += 1
-                self.report.turn_down(reason)
-        return type(self.module).forward(self.module, *args, **kwargs)
+        if self._strict:
+            raise GuardError(reason)
+        if not self._is_waiting:
+            self.report.count(is_compiled=False)
+            self.report.turn_down(reason)
+        has_quantized = any(map(is_quantized, self.module.parameters()))
+        with QuantizedLinear() if has_quantized else nullcontext():
+            return type(self.module).forward(self.module, *args, **kwargs)
 
     def prepare(self) -> None:
         """On ZeroGPU, whatever is left to the first call is done again for each request."""
         for candidate in self.candidates:
             with suppress(GuardError):  # the call that it concerns will say so
                 candidate.matcher.prepare(self.module, Watch(self._snapshots), both_spellings=on_zerogpu())
+            if candidate.with_lora and on_zerogpu():
+                peft_layers.prepare()
 
     def install(self) -> None:
         if previous := guard_of(self.module):
             previous.remove()
-        if has_original_forward(self.module):  # or else it is still inside the wrapper that is there
-            vars(self.module)["forward"] = self
+        for assign in innermost_forwards(self.module):
+            assign(self)
         vars(self.module)["__getstate__"] = self._state_for_a_copy
         self._is_installed = True
-        self.report.patched.append(self.path)
+        if not self._is_waiting:
+            self.report.patched.append(self.path)
 
     def remove(self) -> None:
-        """Inside a wrapper that came later, it stays and only passes calls on."""
+        """Where a wrapper keeps it out of reach, it stays and only passes calls on."""
         attributes = vars(self.module)
-        if attributes.get("forward") is self:
+        is_outermost = attributes.get("forward") is self
+        if "forward" in attributes:
+            for assign in innermost_forwards(self.module):
+                assign(original_forward(self.module))
+        if is_outermost:
             del attributes["forward"]
         del attributes["__getstate__"]
         self._is_installed, self._routes, self._snapshots = False, {}, {}
-        self.report.patched.remove(self.path)
+        if not self._is_waiting:
+            self.report.patched.remove(self.path)
 
     def _state_for_a_copy(self) -> dict[str, Any]:
         """A shallow copy would share this guard, and so run the original's weights in place of its own."""
@@ -155,9 +156,14 @@ class Guard(ForwardWrapper):
         )
         return now == then
 
+    def _causes(self) -> Iterator[str]:
+        """What the program has done to the module, which says more than where the trace stopped."""
+        is_format_1 = not any(each.graph.operations for each in self.candidates)
+        yield from filter(None, [uncovered_adapter(self.module, is_format_1), offloaded_layer(self.module)])
+
     def _new_route(self, call: Call) -> _Route:
         snapshots = {trace: each for trace, each in self._snapshots.copy().items() if each.is_unchanged()}
-        if len(snapshots) < len(self._snapshots) or len(self._routes) >= _MAX_REMEMBERED:
+        if len(snapshots) < len(self._snapshots) or len(self._routes) >= _MAX_ROUTES:
             self._routes = {}
         reasons = []
         checks = [self._has_its_signature]  # a trace would have read the defaults, if there was one
@@ -170,7 +176,7 @@ class Guard(ForwardWrapper):
                 reasons.append(str(error))
                 checks += watch.checks
         else:
-            route = _Route("; ".join(dict.fromkeys(reasons)), checks)
+            route = _Route("; ".join(dict.fromkeys((*self._causes(), *reasons))) or "it has no graph", checks)
         self._routes[call.key()], self._snapshots = route, snapshots
         return route
 

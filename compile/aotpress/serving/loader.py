@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
-from ..core.modules import named_modules
+from ..core.modules import components, named_modules
 from ..environment import detect, expected, on_zerogpu
 from ..errors import StoreError, UnreachableError
 from ..format.manifest import Manifest
 from ..hub import requests
 from ..store import Location, PackageId, Snapshot, Store, open_store
-from .guard import Report, guard_of
-from .patcher import Fetch, Patcher
+from .candidate import Fetch
+from .guard import guard_of
+from .patcher import Patcher
+from .report import Report
 from .shortlist import shortlist
+
+_reports: WeakKeyDictionary[torch.nn.Module, Report] = WeakKeyDictionary()
 
 
 def load(
@@ -33,7 +39,23 @@ def load(
     Whatever no graph is certain to get right runs eager, and the report says why. With `strict=True` it
     raises instead: LoadError here, and GuardError from a call. A quantised package quantises the model.
     """
-    return search(model, source, name, revision, token).apply(strict)
+    return remember(model, search(model, source, name, revision, token).apply(strict))
+
+
+def report(model: Any) -> Report:
+    """The live report of the last `load` or `optimize_pipeline_` on `model`. Print it for a summary."""
+    modules = named_modules(model).values()
+    reports = (guard.report for guard in map(guard_of, modules) if guard)
+    remembered = (_reports[each] for each in modules if each in _reports)
+    return next(chain(reports, remembered), None) or Report(
+        reasons=["No package is loaded. Call `aotpress.load`."]
+    )
+
+
+def remember(model: Any, found: Report) -> Report:
+    """So that `report` has it also where nothing was patched."""
+    _reports.update(dict.fromkeys(components(model).values(), found))
+    return found
 
 
 def unload(model: Any) -> None:
@@ -74,6 +96,7 @@ def search(
             key=lambda each: (
                 bool(each.quantization),
                 -len(patcher.served_by(each)),
+                not all(graph.lora_sha256 for graph in each.graphs),
                 each.weights != "real",
                 not each.max_autotune,
             ),

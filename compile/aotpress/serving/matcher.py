@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +18,23 @@ from ..format.signature import NOTHING, TensorMeta
 from ..tracing.operations import OTHER_OPERATIONS
 from ..tracing.trace import Trace
 from .example_call import example_call
+from .lora import LinearLayers
 from .traces import Tracer, Watch
 
 Run = Callable[[Call], object]
+
+_QUANTIZED_OTHERWISE = (
+    "its weights are not quantised as the graph's are. Drop the line that quantises the model (`quantize_`, "
+    "or a `quantization_config`): a quantised package does that itself"
+)
+
+
+class Inputs(NamedTuple):
+    """What a graph takes from a module."""
+
+    weights: dict[str, Tensor]
+    factors: tuple[float, ...] = ()
+    layers: LinearLayers | None = None
 
 
 class Matcher:
@@ -27,11 +42,12 @@ class Matcher:
         self.graph = graph
         self._tracer = Tracer(graph.signature, device)
 
-    def weights(
-        self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch
-    ) -> dict[str, Tensor]:
-        """What the graph takes for this call, by path. Raises GuardError if it is not right for it."""
-        return self._laid_out(self._used(module, call, sizes, watch), watch).tensors
+    def inputs(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Inputs:
+        """Raises GuardError if the graph is not right for this call."""
+        found = self._current(module, call, sizes, watch)
+        weights = self._laid_out(self._used(found, sizes, watch), watch).tensors
+        layers = LinearLayers(found, watch.snapshots[found], self._expected(sizes).layer_calls)
+        return Inputs(weights, found.factors, layers)
 
     def verify(self, module: nn.Module, call: Call, run: Run, watch: Watch) -> None:
         """Equal operations need no trial on numbers."""
@@ -39,7 +55,8 @@ class Matcher:
     def require_fit(self, module: nn.Module, watch: Watch, quantizing: bool) -> None:
         """For the call that the graph was built for. With `quantizing`, the weights may still be plain."""
         with self._example(module, {}) as call:
-            used = self._used(module, call, self._usual_sizes(), watch)
+            found = self._current(module, call, self._usual_sizes(), watch)
+        used = self._used(found, self._usual_sizes(), watch)
         if not (quantizing and used.layout is None):
             self._laid_out(used, watch)
 
@@ -75,8 +92,7 @@ class Matcher:
             f"{difference}, and {failure}" if difference and failure.startswith(OTHER_OPERATIONS) else failure
         )
 
-    def _used(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Weights:
-        found = self._current(module, call, sizes, watch)
+    def _used(self, found: Trace, sizes: Mapping[str, int], watch: Watch) -> Weights:
         values, used = watch.snapshots[found].values, dict[int, Tensor]()
         for index, read in zip(self._expected(sizes).inputs, found.uses, strict=True):
             if used.setdefault(index, values[read]) is not values[read]:
@@ -89,7 +105,9 @@ class Matcher:
     def _laid_out(self, used: Weights, watch: Watch) -> Weights:
         watch.checks.append(used.is_unchanged)
         if used.layout != self.graph.weight_layout:
-            raise GuardError("its weights are not quantised as the graph's are")
+            raise GuardError(
+                _QUANTIZED_OTHERWISE if used.layout else "its weights are not quantised as the graph's are"
+            )
         return used
 
     @contextmanager

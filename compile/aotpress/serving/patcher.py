@@ -6,13 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.calls import describe_tensor
-from ..core.forward import has_original_forward
+from ..core.lora import without_lora
 from ..core.modules import named_modules
 from ..core.structure import Structure
+from ..core.wrappers import innermost_forwards, offloaded_layer
 from ..errors import GuardError, LoadError, SetupError, StoreError
 from ..format import structure_file
 from ..format.graph import CompiledGraph, graph_stem
@@ -21,14 +21,13 @@ from ..format.paths import with_wildcards
 from ..format.signature import first_difference
 from ..quantization import Rules
 from ..quantization.apply import quantize, require_support
-from .candidate import Candidate, matcher_for
+from .candidate import Candidate, Fetch, matcher_for
 from .example_call import NoExampleError
-from .guard import Guard, Report, logger
-from .runtime import Binary
+from .fusing import protect_from_fusing
+from .guard import Guard, guard_of
+from .lora import uncovered_adapter
+from .report import Report, logger
 from .traces import Watch
-
-Fetch = Callable[[str], Path]
-"""From the name of one of a package's files to a local copy."""
 
 
 class _Misfit(NamedTuple):
@@ -49,7 +48,9 @@ class Patcher:
         for path, module in self._modules.items():
             self._by_class[type(module).__name__].append(path)
             self._by_stem[graph_stem(type(module).__name__)].append(path)
-        self._structures: dict[str, Structure] = {}
+        self._waiting: dict[str, list[Candidate]] = defaultdict(list)
+        """Graphs that a module does not fit now. The program may yet change it."""
+        self._structures: dict[str, list[Structure]] = {}
         self._mismatches: dict[str, Callable[[], str]] = {}
         self._misfits: dict[tuple[str, str, bool], _Misfit | None] = {}
         self._rules: Rules = {}
@@ -82,26 +83,27 @@ class Patcher:
 
     def add_package(self, package: Package, fetch: Fetch) -> None:
         rules = self._rules_for(package)
-        fitting: list[tuple[CompiledGraph, list[str]]] = []
+        fitting: list[tuple[Candidate, list[str]]] = []
         for graph in package.graphs:
-            paths = []
+            paths, candidate = [], Candidate.of(graph, fetch, package.environment)
             for path in self._matching_paths(graph):
                 if misfit := self._misfit(path, graph, package, bool(rules)):
                     explain = partial(_explained, misfit, self.structure(path), graph, fetch)
                     self._mismatches.setdefault(path, explain)
+                    self._waiting[path].append(candidate)
                 elif not any(_is_equivalent(each, graph, package) for each in self.candidates.get(path, ())):
                     paths.append(path)
-            fitting += [(graph, paths)] if paths else []
+            fitting += [(candidate, paths)] if paths else []
         if not fitting:
             return
         try:
             require_support(rules, package.environment)
-            binaries = [Binary(fetch(graph.file), graph.sha256, package.environment) for graph, _ in fitting]
+            for candidate, _ in fitting:
+                candidate.read()
         except (StoreError, SetupError, OSError) as error:
             self.reasons.append(f"{package.folder}: {error}")
             return
-        for (graph, paths), binary in zip(fitting, binaries, strict=True):
-            candidate = Candidate(graph, binary)
+        for candidate, paths in fitting:
             for path in paths:
                 self.candidates[path].append(candidate)
         self._rules = rules or self._rules
@@ -124,7 +126,10 @@ class Patcher:
         mismatches: dict[str, list[str]] = defaultdict(list)
         for path, explain in self._mismatches.items():
             if path not in self.candidates:
-                mismatches[explain()].append(path)
+                module = self._modules[path]
+                mismatches[uncovered_adapter(module, False) or offloaded_layer(module) or explain()].append(
+                    path
+                )
         reasons = self.reasons + [f"{_some(paths)} not patched: {why}" for why, paths in mismatches.items()]
         if strict and (mismatches or not self.candidates):
             raise LoadError("\n".join(reasons))
@@ -137,11 +142,14 @@ class Patcher:
             self._structures.clear()  # they hold the weights that quantising frees
             self._mismatches.clear()
             quantize(self._modules, self._rules)
+            protect_from_fusing(self._modules.values())
         for path, module in self._modules.items():
             if path in self.candidates:
                 guard = Guard(module, path, self.candidates[path], report, strict)
                 guard.install()
                 guard.prepare()
+            elif path in self._waiting and not guard_of(module):
+                Guard(module, path, self._waiting[path], report, strict, is_waiting=True).install()
         return report
 
     def _matching_paths(self, graph: CompiledGraph) -> list[str]:
@@ -156,7 +164,7 @@ class Patcher:
 
     def _misfit(self, path: str, graph: CompiledGraph, package: Package, quantizing: bool) -> _Misfit | None:
         """The guard decides on each call. This only tells whether a module is worth patching."""
-        if not has_original_forward(self._modules[path]):
+        if not innermost_forwards(self._modules[path]):
             return _Misfit("something else has replaced its `forward`", frozenset())
         if self._has_structure(path, graph, quantizing):
             return None
@@ -186,9 +194,9 @@ class Patcher:
         return self._misfits[key]
 
     def _has_structure(self, path: str, graph: CompiledGraph, quantizing: bool) -> bool:
-        structure = self.structure(path)
         fingerprints = (graph.fingerprint, graph.unquantized_fingerprint if quantizing else None)
-        return not structure.unsupported_reason and structure.fingerprint.digest in fingerprints
+        supported = (each for each in self.structures(path) if not each.unsupported_reason)
+        return any(each.fingerprint.digest in fingerprints for each in supported)
 
     def _rules_for(self, package: Package) -> Rules:
         """How the package quantises this model. Not at all, if another has claimed its modules."""
@@ -211,8 +219,13 @@ class Patcher:
         return rules if rules == self._rules or not (self._rules or served & set(self.candidates)) else {}
 
     def structure(self, path: str) -> Structure:
+        return self.structures(path)[0]
+
+    def structures(self, path: str) -> list[Structure]:
+        """Without the module's LoRAs, and then with them: a graph of format 1 may be for that very LoRA."""
         if path not in self._structures:
-            self._structures[path] = Structure.of(self._modules[path])
+            module = self._modules[path]
+            self._structures[path] = list(map(Structure.of, dict.fromkeys((without_lora(module), module))))
         return self._structures[path]
 
 
@@ -233,9 +246,14 @@ def _explained(misfit: _Misfit, structure: Structure, graph: CompiledGraph, fetc
 
 
 def _is_equivalent(candidate: Candidate, graph: CompiledGraph, package: Package) -> bool:
-    return candidate.binary.environment.variant == package.environment.variant and all(
-        getattr(candidate.graph, name) == getattr(graph, name)
-        for name in ("fingerprint", "signature", "code", "operations")
+    is_as_able = candidate.with_lora is not None or graph.lora_sha256 is None
+    return (
+        is_as_able
+        and candidate.binary.environment.variant == package.environment.variant
+        and all(
+            getattr(candidate.graph, name) == getattr(graph, name)
+            for name in ("fingerprint", "signature", "code", "operations")
+        )
     )
 
 

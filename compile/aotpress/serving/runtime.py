@@ -15,7 +15,7 @@ from torch.utils._device import DeviceContext
 
 from ..core.locks import process_lock
 from ..environment import Environment, detect
-from ..errors import DamagedError, GuardError, SetupError, summary
+from ..errors import DamagedError, GuardError, SetupError, StoreError, summary
 from ..format import symbols
 from .unpacked import removed_after_exit
 
@@ -27,20 +27,32 @@ _opening = process_lock()
 
 
 class Binary:
-    """A `.pt2` file whose hash has been checked. It is opened at the first call, when the GPU is real."""
+    """A `.pt2` file. It is opened at the first call, when the GPU is real."""
 
-    def __init__(self, path: Path, sha256: str, environment: Environment) -> None:
-        self._content = path.read_bytes()  # about 1 MB, and safe from later changes to the store
+    def __init__(self, fetch: Callable[[], Path], sha256: str, environment: Environment) -> None:
+        self._fetch = fetch
         self._sha256 = sha256
+        self._content = b""  # about 1 MB, and safe from later changes to the store
         self.environment = environment
-        if hashlib.sha256(self._content).hexdigest() != sha256:
+
+    def read(self) -> None:
+        """Fetches the file and checks it, unless that is done."""
+        if self._content:
+            return
+        content = (path := self._fetch()).read_bytes()
+        if hashlib.sha256(content).hexdigest() != self._sha256:
             raise DamagedError(
                 f"{path.name} does not have the SHA-256 that its manifest records. Build the package again."
             )
-        if reason := symbols.shortfall(symbols.needed_by(self._content)):
+        if reason := symbols.shortfall(symbols.needed_by(content)):
             raise SetupError(f"{path.name} does not load here: {reason}")
+        self._content = content
 
     def function(self, device: torch.device) -> CompiledFunction:
+        try:
+            self.read()
+        except (StoreError, SetupError, OSError) as error:
+            raise GuardError(str(error)) from error
         key = (os.getpid(), self._sha256, device)
         with _opening:
             if key not in _functions:

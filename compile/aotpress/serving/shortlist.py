@@ -34,7 +34,7 @@ def shortlist(
         return {path for each in usable for path in patcher.served_by(each)}
 
     modules = {each: paths for each in packages if (paths := patcher.modules_for(snapshot.packages[each]))}
-    structures = [patcher.structure(path) for path in set().union(*modules.values())]
+    structures = [each for path in set().union(*modules.values()) for each in patcher.structures(path)]
     entries = {each.fingerprint.digest: each.fingerprint.entries for each in structures}
     ours = {*map(marker, entries), *map(structure_file.blob_id, entries.values())}
     markers = {each: _markers(snapshot, each) for each in modules}

@@ -24,7 +24,7 @@ _MAX_TRACES = 64
 _PERIOD = 600
 _RETRY_SECONDS = 10
 
-_tracing = process_lock()
+tracing_lock = process_lock()
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Tracer:
                 known, module, call, wanted, expected, watch
             )
 
-        with _tracing:
+        with tracing_lock:
             found = _found(known, module, sizes, watch) or at(usual_sizes)
             found = found if found.holds_at(sizes) else at(sizes)
         watch.checks.append(watch.snapshots[found].is_unchanged)

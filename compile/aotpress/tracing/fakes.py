@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..core import factors
 from ..core.calls import is_plain
 from ..quantization import is_quantized
 from .errors import Refusal
@@ -35,6 +36,9 @@ _ABOUT_THE_DEVICE: dict[str, Callable[[torch.device], object]] = {
     "is_cuda": lambda device: device.type == "cuda",
     "get_device": lambda device: -1 if device.index is None else device.index,
 }
+
+OnFactor = Callable[[float], "Tensor | None"]
+"""Gets each number that a tensor on the graph's device is multiplied by, and may give a tensor for it."""
 
 
 class Unread:
@@ -67,8 +71,9 @@ class _Claiming(FakeTensor):
 class Fakes(TorchFunctionMode):
     """Gives each torch function fake tensors for real ones, and notes the devices that they claim."""
 
-    def __init__(self, sizes: Sizes, device: str, log: ReadLog) -> None:
+    def __init__(self, sizes: Sizes, device: str, log: ReadLog, on_factor: OnFactor) -> None:
         super().__init__()
+        self._on_factor = on_factor
         self.mode = FakeTensorMode(shape_env=sizes.shape_env)
         self.mode.cache_enabled = False  # with symbolic sizes, an entry costs more than it saves
         self.weights: dict[int, int] = {}
@@ -122,7 +127,14 @@ class Fakes(TorchFunctionMode):
                     f"it calls `{func.name()}`, and a graph cannot hold an operator that takes functions"
                 )
             args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs or {}))
-            return self._call(func, args, kwargs, recorder)
+            return self._call(func, self._with_factor(func, args), kwargs, recorder)
+
+    def _with_factor(self, func: Any, args: Sequence[Any]) -> Sequence[Any]:
+        position = factors.factor_position(func, args)
+        if position is None or self.device(args[1 - position]) != self._device:
+            return args
+        factor = self._on_factor(args[position])
+        return args if factor is None else factors.replaced(args, position, factor)
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], recorder: Any) -> Any:
         name = getattr(func, "__name__", "")

@@ -46,6 +46,10 @@ class OperationLog(TorchDispatchMode):
     def digest(self) -> str:
         return self._hash.hexdigest()
 
+    @property
+    def count(self) -> int:
+        return len(self.checksums) // CHECKSUM_LENGTH
+
     def name(self, tensor: Tensor, name: str) -> None:
         self._names[id(tensor)] = tensor, name
 
@@ -85,7 +89,7 @@ class OperationLog(TorchDispatchMode):
                 arguments = sorted((key, each) for key, each in given.items() if key not in _KERNEL_CHOICES)
                 self.write(str(func), arguments, [each.dtype for each in outputs])
             for index, each in enumerate(outputs):
-                self.name(each, f"%{len(self.checksums) // CHECKSUM_LENGTH}.{index}")
+                self.name(each, f"%{self.count}.{index}")
         return result
 
     def _require_temporary(self, written: Any) -> None:

@@ -29,6 +29,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.calls import describe_tensor
+from ..core.lora import base_of
 
 
 class _Absent:
@@ -84,7 +85,8 @@ def constant(_: object, value: object) -> Any:
 
 
 def entry(mapping: Any, key: object) -> Any:
-    return mapping.get(key, ABSENT)
+    """Here and in `contents`, a LoRA layer in a mapping counts as its base layer."""
+    return base_of(mapping.get(key, ABSENT))
 
 
 def any_of(mapping: Any, keys: Collection[Any]) -> Any:
@@ -110,7 +112,8 @@ def class_of(owner: object, _: None) -> type:
 
 def contents(container: Any, _: None) -> tuple[Any, ...]:
     """For a mapping, its keys and then its values."""
-    return tuple(chain.from_iterable(views(container)))
+    items = chain.from_iterable(views(container))
+    return tuple(map(base_of, items) if isinstance(container, MAPPINGS) else items)
 
 
 def result(owner: object, function: Callable[[Any], object]) -> Any:

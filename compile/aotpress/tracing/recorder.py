@@ -57,13 +57,19 @@ _SETTING = re.compile(r"_?(is|get)_\w+|\w+_enabled")
 _BY_NAME = (getattr, hasattr, setattr, delattr)
 _ENVIRONMENT_ITEM = type(os.environ).__getitem__.__code__
 _MODULE_ATTRIBUTE = nn.Module.__getattr__.__code__
+_LINEAR = nn.Linear.forward.__code__
+_SAME_ON_A_LORA_LAYER = ("weight", "bias", "in_features", "out_features")
 
 Callback = Callable[[FrameType, str, Any], Any]
 
 
 class Recorder:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, on_linear: Callable[[int], object]) -> None:
+        """Before each call of an `nn.Linear`, `on_linear` gets the index of the read that found it."""
         self.log = ReadLog(module)
+        self.inspects_layers = False
+        """Whether the model's code could tell a linear layer from a LoRA layer around it."""
+        self._on_linear = on_linear
         self._skipping = False
         self._entered: set[int] = set()
         self._filling: dict[FrameType, Any] = {}
@@ -95,6 +101,8 @@ class Recorder:
             return None
         log, code = self.log, frame.f_code
         scope = _scope_of(frame)
+        if code is _LINEAR and type(layer := frame.f_locals["self"]) is nn.Linear:
+            self._on_linear(log.index(log.root(layer, "a linear layer")) or 0)
         if code is _MODULE_ATTRIBUTE:
             log.escape(log.registered(frame.f_locals["self"], frame.f_locals["name"]))
         elif code is _ENVIRONMENT_ITEM:  # or every variable would count
@@ -143,7 +151,8 @@ class Recorder:
                 with suppress(ImportError), without_modes():
                     return importlib.import_module(name, frame.f_globals.get("__package__"))
             case Attribute(owner, name):
-                return self._attribute(self._value(owner, frame), name)
+                self._note_inspection(holder := self._value(owner, frame), name, frame)
+                return self._attribute(holder, name)
             case Item(owner, key) | Membership(key, owner):
                 container, index = self._value(owner, frame), self._value(key, frame)
                 if _is_tensor(container):
@@ -157,6 +166,13 @@ class Recorder:
             case Invocation(function, arguments):
                 return self._invocation(function, [self._value(each, frame) for each in arguments], frame)
         return UNKNOWN
+
+    def _note_inspection(self, owner: Any, question: Any, frame: FrameType) -> None:
+        """`question` is an attribute's name, or the class that `isinstance` asks about."""
+        is_layer = type(owner) is nn.Linear or (owner is UNKNOWN and question is nn.Linear)
+        is_harmless = type(question) is str and question in _SAME_ON_A_LORA_LAYER
+        if is_layer and not is_harmless and not _home(frame).startswith("torch."):
+            self.inspects_layers = True
 
     def _global(self, name: str, frame: FrameType) -> Any:
         found = self.log.entry(self._globals(frame), name)
@@ -188,6 +204,8 @@ class Recorder:
         else:
             function = self._value(expression, frame)
 
+        if _is_among(function, (isinstance, type, vars, *_BY_NAME)):
+            self._note_inspection(first, second, frame)
         if _is_among(function, _BY_NAME) and type(second) is str:
             self._use(*arguments[2:])
             found = _or_unknown(self._attribute(first, second))

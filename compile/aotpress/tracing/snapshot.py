@@ -9,8 +9,10 @@ from operator import is_
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..core.lora import base_of
+from . import reads
 from .reads import ABSENT, LITERALS, Read, any_of, class_of, contents, entry, field, namespace, result, views
 
 _Rows = list[tuple[Any, Any, Any]]
@@ -24,6 +26,8 @@ class Snapshot:
 
     def __init__(self, steps: Sequence[Read], values: Sequence[Any]) -> None:
         self.values = values
+        self.layers: _Rows = []
+        """Each `nn.Linear` in a mapping, with its key. A LoRA layer may take its place, and is no change."""
         self._entries: _Rows = []
         self._fields: _Rows = []
         self._others: list[tuple[Any, ...]] = []
@@ -36,11 +40,15 @@ class Snapshot:
         for (index, getter, key, _), value in zip(steps, values, strict=True):
             owner = values[index]
             if getter is entry:
-                self._entries.append((owner, key, value))
+                self._add_entry(owner, key, value)
             elif getter is any_of and len(owner) == entries[index]:  # so any other key adds to its length
                 counted.append(owner)
             elif getter is any_of:
                 self._absent.append((owner.keys().isdisjoint, key))
+            elif getter is contents and isinstance(owner, reads.MAPPINGS) and nn.Linear in map(type, value):
+                whole += views(owner)[:1]
+                for each in zip(value[: len(value) // 2], value[len(value) // 2 :], strict=True):
+                    self._add_entry(owner, *each)
             elif getter is contents and not isinstance(owner, tuple | frozenset):
                 whole += views(owner)[: 2 if value else 1]
             elif getter is field and value is not ABSENT:
@@ -66,7 +74,13 @@ class Snapshot:
         except (KeyError, AttributeError, ValueError):  # something was deleted
             return False
 
+    def _add_entry(self, mapping: Any, key: Any, value: Any) -> None:
+        (self.layers if type(value) is nn.Linear else self._entries).append((mapping, key, value))
+
     def _has_its_objects(self) -> bool:
+        for mapping, key, layer in self.layers:
+            if mapping[key] is not layer and base_of(mapping[key]) is not layer:
+                return False
         for mapping, key, value in self._entries:
             if mapping[key] is not value:
                 return False

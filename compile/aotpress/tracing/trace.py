@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +16,27 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..core.calls import Call, split_output
 from ..core.forward import original_forward, tracing_in_this_thread
+from ..core.lora import without_lora
 from ..errors import GuardError, summary
 from ..format.operations import Operations, TraceOptions
 from ..format.signature import Signature, all_hold
 from . import effects, reads
 from .errors import Refusal, located
+from .factors import FactorLog
 from .fakes import FROM_A_CACHE, Fakes, Unread
 from .operations import OperationLog
 from .reads import Reads
 from .recorder import Recorder
 from .sizes import Sizes
+
+
+class LayerCall(NamedTuple):
+    """Of an `nn.Linear`."""
+
+    position: int
+    """How many operations came before."""
+    read: int
+    """The index of the read that finds the layer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +57,10 @@ class Trace:
     """For each use of a weight, the index of the read that finds it."""
     arguments_read: frozenset[str]
     """The tensors that it looked at in any way, and the `unread` arguments that it read after all."""
+    factors: tuple[float, ...]
+    """The numbers that a graph takes as inputs. They are no part of `digest`."""
+    layer_calls: tuple[LayerCall, ...]
+    inspects_layers: bool
 
     def holds_at(self, sizes: Mapping[str, int]) -> bool:
         return all_hold(self.conditions, sizes)
@@ -58,6 +73,7 @@ class Trace:
             conditions=self.conditions,
             inputs=tuple(inputs),
             options=self.options,
+            layer_calls=tuple(each.position for each in self.layer_calls),
         )
 
 
@@ -89,10 +105,20 @@ def trace(
 ) -> Trace:
     """`call` gives all but the tensors. Whatever state the code changes is put back, and fails the trace."""
     failure, is_error = None, False
-    recorder, symbols = Recorder(module), Sizes(sizes)
+    module, symbols, layer_calls = without_lora(module), Sizes(sizes), list[LayerCall]()
+    recorder = Recorder(module, lambda read: layer_calls.append(LayerCall(operations.count, read)))
     log, read = recorder.log, set[str]()
+    factors = FactorLog(options.factors, log.values, call.scalars)
+
+    def on_factor(number: float) -> Tensor | None:
+        if not factors.takes(number):
+            return None
+        name = f"factor {len(factors.numbers)}"
+        operations.name(tensor := fakes.make(name, (), torch.float32, device), name)
+        return tensor
+
     with _isolated(options):
-        fakes = Fakes(symbols, device, log)
+        fakes = Fakes(symbols, device, log, on_factor)
         operations = OperationLog(fakes, symbols, expected.checksums if expected else None)
         tensors = {
             path: fakes.make(path, symbols.shape(spec), getattr(torch, spec.dtype), spec.device)
@@ -128,7 +154,7 @@ def trace(
         reads=Reads(steps, module),
         sizes=sizes,
         conditions=symbols.conditions(),
-        options=options,
+        options=options.model_copy(update={"factors": tuple(factors.indices)}),
         failure=failure,
         raised_in=os.getpid() if is_error else None,
         digest=operations.digest,
@@ -137,6 +163,9 @@ def trace(
         arguments_read=frozenset(
             read | {path for path, each in tensors.items() if id(each) in fakes.touched}
         ),
+        factors=tuple(factors.numbers),
+        layer_calls=tuple(layer_calls),
+        inspects_layers=recorder.inspects_layers,
     )
 
 

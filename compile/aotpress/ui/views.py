@@ -94,5 +94,5 @@ def _by_variant(packages: Sequence[Manifest]) -> list[list[Manifest]]:
 
 def _tightest(package: Manifest) -> Check | None:
     """The check that came nearest to its bound."""
-    checks = (check for graph in package.graphs for check in graph.checks)
+    checks = (check for graph in package.graphs for check in (*graph.checks, *graph.lora_checks))
     return max(checks, key=lambda check: check.share_of_bound, default=None)

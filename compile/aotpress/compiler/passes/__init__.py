@@ -21,6 +21,7 @@ PASSES = {
     "rotary_flip": "rotary:RotaryFlip",
     "fused_norm_rotary": "norm_rotary:FusedNormRotary",
     "remove_dropout": "dropout:RemoveDropout",
+    "fused_lora": "lora:FusedLora",
     "gelu_epilogue": "matmul:GeluEpilogue",
     "dequantize_int8": "int8:DequantizeInt8",
     "split_concat_matmul": "matmul:SplitConcatMatmul",

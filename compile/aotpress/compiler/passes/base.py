@@ -20,10 +20,12 @@ class PassContext:
     environment: Environment
     schemes: frozenset[str] = frozenset()
     """The names of the quantisation schemes that the module's weights are in."""
+    has_lora: bool = False
+    """Whether this is the form of the graph that takes LoRAs."""
 
     @classmethod
-    def of(cls, environment: Environment, weights: Iterable[Tensor]) -> PassContext:
-        return cls(environment, quantization.names_for(weights))
+    def of(cls, environment: Environment, weights: Iterable[Tensor], has_lora: bool = False) -> PassContext:
+        return cls(environment, quantization.names_for(weights), has_lora)
 
 
 class Pass:

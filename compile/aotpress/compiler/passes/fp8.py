@@ -76,11 +76,13 @@ class FusedFp8Quantization(_Fp8Pass):
         width = x.shape[-1]
         if not (self.is_half_on_gpu(x) and isinstance(width, int) and width in _FUSED_WIDTHS):
             return None
-        found = next(filter(None, (self.history.match(each, x) for each in _PROLOGUES)), {})
+        is_written = bool(self.history.origin(x, "lora_gelu"))  # its GELU is in that kernel already
+        found = next(filter(None, (self.history.match(each, x) for each in _PROLOGUES if not is_written)), {})
         if found.get("form", "tanh") != "tanh":
             return None
         vectors = [found[name] for name in ("gain", "shift") if name in found]
-        if not (found or self.history.origin(self.history.before(x, _VIEWS), "scaled_dot_product_attention")):
+        attention = self.history.origin(self.history.before(x, _VIEWS), "scaled_dot_product_attention")
+        if not (found or is_written or attention):
             return None  # Inductor can fuse the quantisation with whatever else made `x`
         source = found.get("x", x)
         if found.get("width", width) != width or not all(_is_per_sample(each, source) for each in vectors):

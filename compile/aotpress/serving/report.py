@@ -1,0 +1,91 @@
+"""What `load` did to a model, and how its calls have run since."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core.locks import process_lock
+from .cures import cure_for
+from .tally import Tally
+
+logger = logging.getLogger("aotpress")
+
+_MAX_REASONS = 256
+_MAX_PRINTED = 8
+_SHARED = frozenset(("compiled_calls", "eager_calls", "reasons", "__dict__"))
+
+_counting = process_lock()
+
+
+class _WithTally:
+    __slots__ = ("_tally",)  # so that `vars` of a report has its fields alone
+    _tally: Tally
+
+
+@dataclass
+class Report(_WithTally):
+    """What `load` did. The counts keep running, and include the calls of forks such as ZeroGPU's workers."""
+
+    patched: list[str] = field(default_factory=list)
+    """Paths of the modules now running compiled."""
+    compiled_calls: int = 0
+    eager_calls: int = 0
+    """Calls to patched modules that fell back."""
+    reasons: list[str] = field(default_factory=list)
+    """Why a package was not used, or a call ran eager."""
+
+    def __post_init__(self) -> None:
+        self._tally = Tally()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _SHARED:
+            self._add_those_of_forks()
+        return object.__getattribute__(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy holds the figures of this moment."""
+        return Report, (list(self.patched), self.compiled_calls, self.eager_calls, list(self.reasons))
+
+    def __str__(self) -> str:
+        compiled, calls, reasons = self.compiled_calls, self.compiled_calls + self.eager_calls, self.reasons
+        share = f"{compiled} of {calls} calls ran compiled ({100 * compiled // (calls or 1)}%)"
+        share = share if calls else "no call has been counted yet"
+        lines = [f"aotpress: {len(self.patched)} modules are patched, and {share}."]
+        for reason in reasons[:_MAX_PRINTED]:
+            lines += [f"- {reason}", *(f"  {cure}" for cure in [cure_for(reason)] if cure)]
+        if more := len(reasons[_MAX_PRINTED:]):
+            lines.append(f"- and {more} more, in `reasons`")
+        return "\n".join(lines)
+
+    def count(self, is_compiled: bool) -> None:
+        with _counting:
+            _fields(self)["compiled_calls" if is_compiled else "eager_calls"] += 1
+            self._tally.count(is_compiled)
+
+    def turn_down(self, reason: str) -> None:
+        with _counting:
+            if is_new := self._add_reason(reason):
+                self._tally.add_reason(reason)
+        if is_new:
+            logger.warning("aotpress: %s", reason)
+
+    def _add_reason(self, reason: str) -> bool:
+        reasons = _fields(self)["reasons"]
+        if is_new := reason not in reasons and len(reasons) < _MAX_REASONS:
+            reasons.append(reason)
+        return is_new
+
+    def _add_those_of_forks(self) -> None:
+        with _counting:
+            compiled, eager, reasons = self._tally.news()
+            _fields(self)["compiled_calls"] += compiled
+            _fields(self)["eager_calls"] += eager
+            for reason in reasons:
+                self._add_reason(reason)
+
+
+def _fields(report: Report) -> dict[str, Any]:
+    fields: dict[str, Any] = object.__getattribute__(report, "__dict__")
+    return fields
