@@ -20,7 +20,9 @@ from ..core.calls import Call
 from ..environment import detect
 from ..errors import BuildError
 from ..events import Log
+from ..serving.guard import Guard
 from ..serving.loader import load
+from ..serving.report import Report
 from ..sources.base import Workload
 from ..store import Location
 
@@ -47,6 +49,7 @@ class Setup:
     log: Log
     source: Location | None = None
     """A store that has the config's package."""
+    lora_rank: int | None = None
 
 
 class Eager:
@@ -61,6 +64,12 @@ class TorchCompile(Eager):
     """Regional compilation, as diffusers' `compile_repeated_blocks` does it."""
 
     def attach(self, setup: Setup) -> None:
+        if setup.lora_rank:  # as `enable_lora_hotswap` does, so that another LoRA needs no recompilation
+            from peft.utils.hotswap import prepare_model_for_compiled_hotswap
+
+            prepare_model_for_compiled_hotswap(
+                nn.ModuleList(setup.targets.values()), target_rank=setup.lora_rank, check_compiled="ignore"
+            )
         counts = torch._dynamo.utils.counters["stats"]  # the only evidence that it did not fall back
         before = counts["unique_graphs"]
         for module in setup.targets.values():
@@ -115,6 +124,15 @@ class Aotpress(Eager):
         load(setup.workload.model, setup.source or setup.folder, name=setup.config.name, strict=True)
 
 
+class Fallback(Eager):
+    """What a patched block does with a call that no graph serves."""
+
+    def attach(self, setup: Setup) -> None:
+        report = Report()
+        for path, module in setup.targets.items():
+            Guard(module, path, [], report, strict=False).install()
+
+
 FP8 = "-fp8"
 CONTENDERS = {
     "eager": Eager(),
@@ -122,6 +140,7 @@ CONTENDERS = {
     "spaces": Spaces({}),
     "spaces-popular": Spaces(POPULAR_FLAGS),
     "aotpress": Aotpress(),
+    "fallback": Fallback(),
 }
 NAMES = [*CONTENDERS, *(name + FP8 for name in CONTENDERS)]
 DEFAULT = ("eager", "torch.compile", "spaces", "aotpress")

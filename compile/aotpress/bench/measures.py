@@ -79,8 +79,10 @@ def guard_microseconds(guard: Guard, call: Call) -> float:
     )
     with torch.no_grad():
         outputs = list(split_output(call.run(guard))[1].values())
-        idle: Any = _NoOpBinary([*outputs, torch.tensor(True)], candidate.binary.environment)
-        forward = bare_guard(guard.module, Candidate(candidate.graph, idle))
+        idle: Any = _NoOpBinary(
+            outputs + [torch.tensor(True)] * candidate.graph.checks_values, candidate.binary.environment
+        )
+        forward = bare_guard(guard.module, Candidate(candidate.graph, idle, idle))
         args, kwargs = call.run(lambda *args, **kwargs: (args, kwargs))
         return 1000 * milliseconds({"": lambda: forward(*args, **kwargs)}, seconds_per_turn=0.1, turns=3)[""]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import shutil
+import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -34,6 +35,7 @@ from ..store import Location, open_store
 from . import measures
 from .contenders import CONTENDERS, FP8, Setup
 from .fresh import in_a_fresh_process
+from .lora import RandomLora
 from .step import denoising_step
 
 _PATCHES = (*PATCHED, "_compiled_call_impl")
@@ -61,6 +63,8 @@ class BenchmarkResult:
     first_step_seconds: float | None = None
     """The whole first step of a fresh process, for eager and aotpress."""
     error: str | None = None
+    switch_ms: float | None = None
+    """With a LoRA, for eager and aotpress: what the first step after a switch costs on top of a later one."""
 
 
 @dataclass
@@ -70,18 +74,28 @@ class _ContenderState:
     result: BenchmarkResult
     weights: Originals = field(default_factory=dict)
     patches: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
+    scalings: dict[Any, dict[str, Any]] = field(default_factory=dict)
+    """Of the LoRA layers. Hot-swapping makes them tensors."""
 
 
 def bench(
-    config: Config, names: Sequence[str], source: Location | None, keep: Path | None, log: Log
+    config: Config,
+    names: Sequence[str],
+    source: Location | None,
+    keep: Path | None,
+    log: Log,
+    lora_rank: int | None = None,
 ) -> list[BenchmarkResult]:
-    """aotpress uses its package in `source`, if that has it. Builds are kept in `keep`, and used again."""
+    """aotpress uses its package in `source`, if that has it. Builds are kept in `keep`, and used again.
+
+    With `lora_rank`, each contender runs with the same unfused LoRA.
+    """
     torch.compiler.reset()  # or an earlier config's graphs would serve this one's torch.compile
     prepared = sources.prepare(config, log)
     with log.stage(f"load {config.weights} weights"):
         workload = prepared.load(detect().device)
     with tempfile.TemporaryDirectory() as scratch:
-        benchmark = Benchmark(workload, config, source, keep or Path(scratch), log)
+        benchmark = Benchmark(workload, config, source, keep or Path(scratch), log, lora_rank)
         results = [benchmark.add(name) for name in dict.fromkeys(["eager", *names])]
         with log.stage("time the contenders"):
             benchmark.run()
@@ -97,7 +111,13 @@ def bench(
 
 class Benchmark:
     def __init__(
-        self, workload: Workload, config: Config, source: Location | None, folder: Path, log: Log
+        self,
+        workload: Workload,
+        config: Config,
+        source: Location | None,
+        folder: Path,
+        log: Log,
+        lora_rank: int | None = None,
     ) -> None:
         self._workload = workload
         self._config = config
@@ -106,12 +126,18 @@ class Benchmark:
         self._log = log
         self._targets = find_targets(workload.model, config.targets)
         self._denoiser, self.step = denoising_step(workload, config)
+        self._lora_rank = lora_rank
+        self._lora = (
+            RandomLora(self._denoiser, self._targets.values(), self.step, lora_rank) if lora_rank else None
+        )
+        self._scalings = self._lora.scalings() if self._lora else {}
         self._expected = self.step()
         self._states: dict[str, _ContenderState] = {}
         self._originals: Originals = {}
         self._quantized: dict[str, Originals] = {}
         self.starts: dict[str, tuple[Config, Location | None]] = {}
         """For the contenders that are also timed in a fresh process, the config and the store."""
+        self.switch("")
 
     def add(self, name: str) -> BenchmarkResult:
         """Build one contender. If that fails, its result says why."""
@@ -129,6 +155,8 @@ class Benchmark:
         """Put a contender's weights and patches on the model. Any other name restores it."""
         state = self._states.get(name)
         swap(self._originals | (state.weights if state else {}))
+        for layer, scaling in self._scalings.items():
+            layer.scaling = state.scalings[layer] if state else dict(scaling)
         for module in self._targets.values():
             for patch in _PATCHES:
                 vars(module).pop(patch, None)
@@ -160,7 +188,15 @@ class Benchmark:
             flops[self._config.dtype] += counter.total - flops.total()
             result.limit_ms = sum(count * ms_per_flop[dtype] for dtype, count in flops.items())
             result.guard_us = self._guard_microseconds()
+        for name, state in self._states.items():  # last, since the peers were built for the first LoRA
+            if self._lora and name.removesuffix(FP8) in ("eager", "aotpress"):
+                self.switch(name)
+                state.result.switch_ms = statistics.median(self._switch_ms(self._lora) for _ in range(3))
         self.switch("")
+
+    def _switch_ms(self, lora: RandomLora) -> float:
+        lora.switch()
+        return 1000 * (seconds(self.step) - seconds(self.step))
 
     def _prepare(self, name: str, state: _ContenderState) -> None:
         contender, config = CONTENDERS[name.removesuffix(FP8)], self._config_for(name)
@@ -175,8 +211,18 @@ class Benchmark:
         key = digest([config.model_copy(update={"random": {}}).build_key().model_dump(), detect().variant])[
             :8
         ]
-        folder = self._folder / f"{self._config.name}-{name}-{key}"
-        setup = Setup(self._workload, config, self._targets, self.step, folder / "built", self._log, source)
+        suffix = f"-lora{self._lora_rank}" if self._lora and not is_ours else ""
+        folder = self._folder / f"{self._config.name}-{name}-{key}{suffix}"
+        setup = Setup(
+            self._workload,
+            config,
+            self._targets,
+            self.step,
+            folder / "built",
+            self._log,
+            source,
+            self._lora_rank,
+        )
 
         with temporary_cache_dir(str(folder / "cache")):  # cold, for each of them
             if not (clock := folder / "seconds").exists():
@@ -189,11 +235,12 @@ class Benchmark:
         if not clock.exists():
             clock.write_text(str(first if name.startswith("torch.compile") else built))
         state.result.first_call_seconds = first
-        if is_ours or name == "eager":
+        if (is_ours or name == "eager") and not self._lora:
             self.starts[name] = config, (source or setup.folder) if is_ours else None
         state.result.build_seconds = (
-            None if published or name.startswith("eager") else float(clock.read_text())
+            None if published or name.startswith(("eager", "fallback")) else float(clock.read_text())
         )
+        state.scalings = self._lora.scalings() if self._lora else {}
         for module in self._targets.values():
             state.patches[module] = {key: value for key, value in vars(module).items() if key in _PATCHES}
 
@@ -220,7 +267,7 @@ class Benchmark:
 
     def _guard_microseconds(self) -> float | None:
         path, module = next(iter(self._targets.items()))
-        if not (guard := guard_of(module)):
+        if not ((guard := guard_of(module)) and guard.candidates):
             return None
         return measures.guard_microseconds(guard, capture({path: module}, [self.step]).records[0].call)
 

@@ -103,11 +103,14 @@ def bench_configs(
         typer.Option(
             metavar="A,B",
             help="By default eager, torch.compile, spaces and aotpress. There is spaces-popular too, "
-            "and each of them with -fp8.",
+            "fallback, and each of them with -fp8.",
         ),
     ] = None,
     keep: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Keep the builds here, and use them again.")
+    ] = None,
+    lora: Annotated[
+        int | None, typer.Option(metavar="RANK", min=1, help="Give the model an unfused LoRA of this rank.")
     ] = None,
     random_weights: RandomWeights = False,
     as_json: AsJson = False,
@@ -127,7 +130,7 @@ def bench_configs(
         log = Log(config.name, show)
         try:
             with redirect_stdout(sys.stderr):
-                rows += map(asdict, bench(config, chosen, to, keep and keep.absolute(), log))
+                rows += map(asdict, bench(config, chosen, to, keep and keep.absolute(), log, lora))
         except Exception as error:  # noqa: BLE001  One config's failure must not stop the others.
             rows.append({"name": config.name, "status": "failed", "error": log.failure(error)})
     print_rows(
