@@ -40,7 +40,8 @@ def add_lora(result: Tensor, low_rank: Tensor, scales: Tensor, up: Tensor) -> Te
 
 def base_of(value: Any) -> Any:
     """For a LoRA around an `nn.Linear`, that layer. Anything else is returned as it is."""
-    if _is_lora_class(type(value)) and type(base := value._modules.get("base_layer")) is nn.Linear:
+    cls: Any = type(value)
+    if _is_lora_class(cls) and type(base := value._modules.get("base_layer")) is nn.Linear:
         return base
     return value
 

@@ -1,4 +1,4 @@
-"""Triton kernels for two fusions where Inductor's own reach only half of the memory bandwidth.
+"""Triton kernels for fusions where Inductor's own reach only half of the memory bandwidth.
 
 They use no feature that is particular to one GPU architecture.
 """
@@ -147,7 +147,7 @@ def add_lora(y: Tensor, low_rank: Tensor, scales: Tensor, up: Tensor, gelu: bool
         COLUMNS=128,
         GELU=gelu,
         num_warps=4,
-        num_stages=1,
+        num_stages=2,
     )
     return out
 
