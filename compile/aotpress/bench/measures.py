@@ -14,10 +14,10 @@ from torch.utils.flop_counter import flop_registry
 
 from ..core.calls import Call, split_output
 from ..core.timing import milliseconds
-from ..environment import Environment
 from ..quantization import is_quantized
 from ..serving.candidate import Candidate
 from ..serving.guard import Guard, bare_guard
+from ..serving.runtime import Binary, CompiledFunction
 
 
 class FlopCounter(TorchDispatchMode):
@@ -77,20 +77,32 @@ def guard_microseconds(guard: Guard, call: Call) -> float:
         for each in guard.candidates
         if not each.graph.signature.mismatch(call.constants, call.tensor_meta())
     )
+    binaries: list[Any] = [_Replayed(each) for each in (candidate.binary, candidate.with_lora) if each]
+    forward = bare_guard(guard.module, Candidate(candidate.graph, *binaries))
+    args, kwargs = call.run(lambda *args, **kwargs: (args, kwargs))
     with torch.no_grad():
-        outputs = list(split_output(call.run(guard))[1].values())
-        idle: Any = _NoOpBinary(
-            outputs + [torch.tensor(True)] * candidate.graph.checks_values, candidate.binary.environment
-        )
-        forward = bare_guard(guard.module, Candidate(candidate.graph, idle, idle))
-        args, kwargs = call.run(lambda *args, **kwargs: (args, kwargs))
+        forward(*args, **kwargs)
+        for each in binaries:
+            each.is_replaying = True
         return 1000 * milliseconds({"": lambda: forward(*args, **kwargs)}, seconds_per_turn=0.1, turns=3)[""]
 
 
-class _NoOpBinary:
-    def __init__(self, outputs: list[Tensor], environment: Environment) -> None:
-        self.environment = environment
-        self.function = lambda device: lambda inputs: outputs
+class _Replayed:
+    """A binary that can be told to return its last outputs again, in place of running."""
+
+    def __init__(self, binary: Binary) -> None:
+        self.environment = binary.environment
+        self.is_replaying = False
+        self._binary = binary
+        self._outputs: list[Tensor] = []
+
+    def function(self, device: torch.device) -> CompiledFunction:
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            if not self.is_replaying:
+                self._outputs = self._binary.function(device)(inputs)
+            return self._outputs
+
+        return run
 
 
 def _stored(module: nn.Module) -> Iterator[Tensor]:

@@ -40,6 +40,8 @@ from .step import denoising_step
 
 _PATCHES = (*PATCHED, "_compiled_call_impl")
 """What contenders set on a block."""
+_SWITCHING = ("eager", "aotpress")
+"""The contenders that take a LoRA of any name, rank and layers."""
 
 
 @dataclass
@@ -188,15 +190,21 @@ class Benchmark:
             flops[self._config.dtype] += counter.total - flops.total()
             result.limit_ms = sum(count * ms_per_flop[dtype] for dtype, count in flops.items())
             result.guard_us = self._guard_microseconds()
-        for name, state in self._states.items():  # last, since the peers were built for the first LoRA
-            if self._lora and name.removesuffix(FP8) in ("eager", "aotpress"):
-                self.switch(name)
-                state.result.switch_ms = statistics.median(self._switch_ms(self._lora) for _ in range(3))
+        if self._lora:  # last, since the peers were built for the first LoRA
+            self._time_switches(self._lora)
         self.switch("")
 
-    def _switch_ms(self, lora: RandomLora) -> float:
-        lora.switch()
-        return 1000 * (seconds(self.step) - seconds(self.step))
+    def _time_switches(self, lora: RandomLora) -> None:
+        """Loading a LoRA costs every contender the same, so only the step after it is timed."""
+        extra = {name: list[float]() for name in self._states if name.removesuffix(FP8) in _SWITCHING}
+        for _ in range(3):
+            self.switch("")
+            lora.switch()
+            for name, found in extra.items():
+                self.switch(name)
+                found.append(seconds(self.step) - seconds(self.step))
+        for name, found in extra.items():
+            self._states[name].result.switch_ms = 1000 * statistics.median(found)
 
     def _prepare(self, name: str, state: _ContenderState) -> None:
         contender, config = CONTENDERS[name.removesuffix(FP8)], self._config_for(name)

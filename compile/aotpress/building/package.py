@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timezone
@@ -55,8 +56,23 @@ def compiling(
     require_support(config.quantize, environment)
     model, targets = workload.model, find_targets(workload.model, config.targets)
     lora = lora_targets(model, targets, config.lora, log)
-    with unpatched(model), lora_removed(*targets.values()), quantized(model, config, restore) as precision:
+    with (
+        unpatched(model),
+        lora_removed(*targets.values()),
+        quantized(model, config, restore) as precision,
+        _gc_frozen(),
+    ):
         yield Compilation(workload, config, build_key, environment, precision, lora, folder, log)
+
+
+@contextmanager
+def _gc_frozen() -> Iterator[None]:
+    """Otherwise the collector walks all imported libraries again and again, for a tenth of the time."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class Compilation:

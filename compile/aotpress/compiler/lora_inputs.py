@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.forward import forwards_replaced, has_original_forward
-from ..core.lora import MAX_RANK, RANK_STEP, LoraInputs, lora_slots
+from ..core.lora import MAX_RANK, RANK_STEP, LoraInputs, add_lora, lora_slots
 from ..errors import BuildError, SetupError
 from ..events import Log
 from .targets import denoisers
@@ -65,7 +65,8 @@ def lora_applied(layers: Sequence[nn.Linear], tensors: Sequence[Tensor]) -> Iter
     def forward(layer: nn.Linear, input: Tensor) -> Tensor:  # the name that `nn.Linear` has
         if not waiting or waiting[0][0] is not layer:
             raise otherwise
-        return waiting.pop(0)[1].applied(input, nn.Linear.forward(layer, input))
+        updated: Tensor = add_lora(nn.Linear.forward(layer, input), input, *waiting.pop(0)[1])
+        return updated
 
     if not all(map(has_original_forward, layers)):
         raise BuildError("something has replaced the `forward` of one of its linear layers")

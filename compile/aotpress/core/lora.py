@@ -26,16 +26,13 @@ class LoraInputs(NamedTuple):
     up: Tensor  # (out_features, rank)
     scales: Tensor  # (rank,) in float32
 
-    def applied(self, x: Tensor, result: Tensor) -> Tensor:
-        """`result` is the base layer's for `x`."""
-        updated: Tensor = add_lora(result, F.linear(x, self.down), self.scales, self.up)
-        return updated
-
 
 @wrap_torch_function(lambda *tensors: tensors)  # type: ignore[untyped-decorator]
-def add_lora(result: Tensor, low_rank: Tensor, scales: Tensor, up: Tensor) -> Tensor:
-    """A torch function, so that a pass can replace it whole."""
-    return result + F.linear((low_rank * scales).to(low_rank.dtype), up)
+def add_lora(result: Tensor, x: Tensor, down: Tensor, up: Tensor, scales: Tensor) -> Tensor:
+    """`result` is the base layer's for `x`. It is a torch function, so that a pass can replace it whole."""
+    # As a matrix, because tracing is slow to order strides that are products of the tokens and the rank.
+    low_rank = F.linear(x.reshape(-1, x.shape[-1]), down)
+    return result + F.linear((low_rank * scales).to(low_rank.dtype), up).view(result.shape)
 
 
 def base_of(value: Any) -> Any:
