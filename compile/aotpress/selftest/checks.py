@@ -40,7 +40,11 @@ def run_checks(log: Log) -> list[Finding]:
         hint = "Run the self-test on a GPU to check the Triton kernels, FP8 and cuDNN attention."
         findings.append(Finding("GPU", "The worker has none", hint))
     elif environment.has_bfloat16:
-        checks |= {"norm and rotary kernel": _rms_norm_rotary, "cuDNN attention": _cudnn_attention}
+        checks |= {
+            "norm and rotary kernel": _rms_norm_rotary,
+            "LoRA kernel": _add_lora,
+            "cuDNN attention": _cudnn_attention,
+        }
     if Fp8().runs_on(environment):
         checks |= {
             "FP8 quantisation kernel": _fp8_quantization,
@@ -97,6 +101,14 @@ def _rms_norm_rotary() -> str:
     expected = torch.view_as_real(torch.view_as_complex(normed.unflatten(-1, (64, 2))) * turns[:, None])
     actual = rms_norm_rotary([x], [weight], [torch.view_as_real(turns).flatten(1)], [1e-6])
     return _compared(actual, expected.flatten(3), _BFLOAT16_BOUND)
+
+
+def _add_lora() -> str:
+    from ..compiler.passes.kernels import add_lora
+
+    y, low_rank, up, scales = _noise(77, 3072), _noise(77, 40), _noise(3072, 40), _noise(40).float() / 8
+    expected = F.gelu(y + (low_rank * scales) @ up.float().T, approximate="tanh")
+    return _compared(add_lora(y, low_rank, scales, up, True), expected, _BFLOAT16_BOUND)
 
 
 def _fp8_quantization() -> str:

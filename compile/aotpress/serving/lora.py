@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache, cached_property
 from operator import getitem
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,31 +65,39 @@ class LinearLayers:
             )
 
         def joined(layer: nn.Linear) -> LoraInputs:
-            weight, parts = layer.weight, adapters.get(layer, [])
-            (outputs, inputs), dtype = weight.shape, weight.dtype
-            for down, up, _ in parts:
-                shapes = (down.shape, up.shape) == ((len(down), inputs), (outputs, len(down)))
+            (outputs, inputs), dtype = self._layouts[layer]
+            parts, total = [], 0
+            for down, up, scale in adapters.get(layer, ()):
+                total += (rank := down.shape[0])
+                shapes = (down.shape, up.shape) == ((rank, inputs), (outputs, rank))
                 if not (shapes and down.device == up.device == device):
                     raise GuardError(
                         f"`{self._path(layer)}` has a LoRA of another size, or on another device"
                     )
-            if (rank := sum(len(each.down) for each in parts)) > MAX_RANK:
-                raise GuardError(f"`{self._path(layer)}` has LoRAs of rank {rank} in all, above {MAX_RANK}")
-            if missing := -rank % RANK_STEP if rank else RANK_STEP:
+                if not down.dtype == up.dtype == dtype:
+                    down, up = down.to(dtype), up.to(dtype)
+                parts.append(LoraInputs(down, up, scales(rank, scale)))
+            if total > MAX_RANK:
+                raise GuardError(f"`{self._path(layer)}` has LoRAs of rank {total} in all, above {MAX_RANK}")
+            if missing := -total % RANK_STEP if total else RANK_STEP:
                 zeros = filled(RANK_STEP * self._widest, 0, dtype)
-                down, up = zeros.as_strided((missing, inputs), (inputs, 1)), zeros[: outputs * missing]
-                parts = [*parts, Adapter(down, up.view(outputs, missing), 0)]
-            return LoraInputs(
-                _cat([each.down.to(dtype) for each in parts], 0),
-                _cat([each.up.to(dtype) for each in parts], 1),
-                _cat([scales(len(each.down), each.scale) for each in parts], 0),
-            )
+                down = zeros.as_strided((missing, inputs), (inputs, 1))
+                up = zeros.as_strided((outputs, missing), (missing, 1))
+                parts.append(LoraInputs(down, up, scales(missing, 0)))
+            if len(parts) == 1:
+                return parts[0]
+            return LoraInputs(*map(torch.cat, zip(*parts, strict=True), (0, 1, 0)))
 
         return [tensor for layer in self._called for tensor in joined(layer)]
 
     @cached_property
+    def _layouts(self) -> dict[nn.Linear, tuple[torch.Size, torch.dtype]]:
+        """The snapshot holds these for as long as this object is in use."""
+        return {layer: (layer.weight.shape, layer.weight.dtype) for layer in self._called}
+
+    @cached_property
     def _widest(self) -> int:
-        return max(size for layer in self._called for size in layer.weight.shape)
+        return max(max(shape) for shape, _ in self._layouts.values())
 
     @cached_property
     def _held_elsewhere(self) -> set[nn.Linear]:
@@ -118,8 +125,3 @@ def uncovered_adapter(module: nn.Module, is_format_1: bool) -> str | None:
             what = f"a {home[2]} adapter around a {type(base).__name__}"
             return f"`{path}` has {what}, which is no plain LoRA on a linear layer"
     return NOT_BUILT if is_format_1 and lora_slots(module) else None
-
-
-def _cat(tensors: list[Any], dim: int) -> Tensor:
-    joint: Tensor = tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
-    return joint

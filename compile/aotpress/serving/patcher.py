@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..core.calls import describe_tensor
-from ..core.lora import without_lora
+from ..core.lora import lora_slots, without_lora
 from ..core.modules import named_modules
 from ..core.structure import Structure
 from ..core.wrappers import innermost_forwards, offloaded_layer
@@ -50,7 +50,7 @@ class Patcher:
             self._by_stem[graph_stem(type(module).__name__)].append(path)
         self._waiting: dict[str, list[Candidate]] = defaultdict(list)
         """Graphs that a module does not fit now. The program may yet change it."""
-        self._structures: dict[str, list[Structure]] = {}
+        self._structures: dict[tuple[str, bool], Structure] = {}
         self._mismatches: dict[str, Callable[[], str]] = {}
         self._misfits: dict[tuple[str, str, bool], _Misfit | None] = {}
         self._rules: Rules = {}
@@ -195,8 +195,10 @@ class Patcher:
 
     def _has_structure(self, path: str, graph: CompiledGraph, quantizing: bool) -> bool:
         fingerprints = (graph.fingerprint, graph.unquantized_fingerprint if quantizing else None)
-        supported = (each for each in self.structures(path) if not each.unsupported_reason)
-        return any(each.fingerprint.digest in fingerprints for each in supported)
+        structures = self.structures(path, for_format_1=not graph.operations)
+        return any(
+            each.fingerprint.digest in fingerprints and not each.unsupported_reason for each in structures
+        )
 
     def _rules_for(self, package: Package) -> Rules:
         """How the package quantises this model. Not at all, if another has claimed its modules."""
@@ -218,15 +220,16 @@ class Patcher:
         }
         return rules if rules == self._rules or not (self._rules or served & set(self.candidates)) else {}
 
-    def structure(self, path: str) -> Structure:
-        return self.structures(path)[0]
-
-    def structures(self, path: str) -> list[Structure]:
-        """Without the module's LoRAs, and then with them: a graph of format 1 may be for that very LoRA."""
-        if path not in self._structures:
+    def structure(self, path: str, with_lora: bool = False) -> Structure:
+        if (key := (path, with_lora)) not in self._structures:
             module = self._modules[path]
-            self._structures[path] = list(map(Structure.of, dict.fromkeys((without_lora(module), module))))
-        return self._structures[path]
+            self._structures[key] = Structure.of(module if with_lora else without_lora(module))
+        return self._structures[key]
+
+    def structures(self, path: str, for_format_1: bool) -> list[Structure]:
+        """A graph of format 1 may have been built for the very LoRA that the module has."""
+        has_two = for_format_1 and lora_slots(self._modules[path])
+        return [self.structure(path), *([self.structure(path, with_lora=True)] if has_two else ())]
 
 
 def _explained(misfit: _Misfit, structure: Structure, graph: CompiledGraph, fetch: Fetch) -> str:

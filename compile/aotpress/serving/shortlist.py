@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ..errors import StoreError
 from ..format import structure_file
+from ..format.graph import lora_file
 from ..format.manifest import MARKER, Manifest, marker
 from ..store import PackageId, Snapshot
 from .patcher import Patcher
@@ -34,7 +35,11 @@ def shortlist(
         return {path for each in usable for path in patcher.served_by(each)}
 
     modules = {each: paths for each in packages if (paths := patcher.modules_for(snapshot.packages[each]))}
-    structures = [each for path in set().union(*modules.values()) for each in patcher.structures(path)]
+    may_be_format_1 = not all(
+        any(file.endswith(lora_file("")) for file in snapshot.packages[each]) for each in modules
+    )
+    paths = set[str]().union(*modules.values())
+    structures = [each for path in paths for each in patcher.structures(path, may_be_format_1)]
     entries = {each.fingerprint.digest: each.fingerprint.entries for each in structures}
     ours = {*map(marker, entries), *map(structure_file.blob_id, entries.values())}
     markers = {each: _markers(snapshot, each) for each in modules}
@@ -42,7 +47,7 @@ def shortlist(
     rest = [each for each in modules if not markers[each] & ours]
 
     # A module of another structure may make the same operations. Then it has the same weights, for one.
-    unserved = set().union(*modules.values()) - served(quantizing=True)
+    unserved = paths - served(quantizing=True)
     similar = {name for path in unserved for name in patcher.weight_markers(path)}
     read([each for each in rest if markers[each] & similar][:_MAX_SIMILAR])
     rest = [each for each in rest if each not in found]
