@@ -39,6 +39,7 @@ def test_each_check_notices_a_wrong_result(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args, **kwargs: change(right(*args, **kwargs)))
 
     spoil(kernels, "rms_norm_rotary", lambda x: 1.02 * x)
+    spoil(kernels, "add_lora", lambda x: 1.02 * x)
     spoil(kernels, "quantize_fp8_per_token", lambda pair: (pair[0], 1.1 * pair[1]))
     spoil(torch, "_scaled_mm", lambda x: 1.1 * x)
     spoil(F, "scaled_dot_product_attention", lambda x: 1.02 * x)
