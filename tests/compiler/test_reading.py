@@ -22,6 +22,7 @@ from aotpress.compiler.targets import find_targets
 from aotpress.core.calls import Call
 from aotpress.format.manifest import Manifest
 from aotpress.sources.random_weights import random_module
+from aotpress.tracing.trace import first_trace
 
 TABLE = torch.linspace(1, 2, 8, device=toys.DEVICE)
 
@@ -145,6 +146,15 @@ def trace_of(layer):
     return Behaviour.of(model, call, toys.DEVICE).trace
 
 
+def digest_for_a_gpu(function):
+    model = Calls(function)
+    call = Call.bind(inspect.signature(model.forward), toys.inputs()[:1], {})
+    on_gpu = {"x": call.signature().tensors["x"].model_copy(update={"device": "cuda"})}
+    return first_trace(
+        model, call, call.signature().model_copy(update={"tensors": on_gpu}), {}, "cuda"
+    ).digest
+
+
 def silu(x):
     return x * x.sigmoid()
 
@@ -158,6 +168,7 @@ def test_a_wrapped_function_shows_its_operations(function):
     for _ in range(3):  # TorchScript optimises a function once it has run a few times
         function(toys.inputs()[0])
     assert trace_of(Calls(function)).digest == trace_of(Calls(silu)).digest != trace_of(Calls(abs)).digest
+    assert digest_for_a_gpu(function) == digest_for_a_gpu(silu)
 
 
 def test_an_object_whose_dict_is_hidden_can_be_read():

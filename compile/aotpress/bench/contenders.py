@@ -17,6 +17,7 @@ from ..compiler.capture import CallGroup, capture, first_call
 from ..compiler.dynamic_shapes import dynamic_dims
 from ..config import Config
 from ..core.calls import Call
+from ..core.lora import lora_removed
 from ..environment import detect
 from ..errors import BuildError
 from ..events import Log
@@ -109,7 +110,8 @@ class Spaces(Eager):
 
     def _groups(self, setup: Setup) -> list[CallGroup]:
         """Those of the timed step. Its loader knows one graph for each block."""
-        return list(capture(setup.targets, [setup.step]).groups.values())
+        with lora_removed(*setup.targets.values()):  # peft's layers hold their own names, which differ
+            return list(capture(setup.targets, [setup.step]).groups.values())
 
 
 class Aotpress(Eager):

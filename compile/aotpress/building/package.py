@@ -11,6 +11,7 @@ from pathlib import Path
 from ..compiler.capture import Capture, capture
 from ..compiler.dynamic_shapes import declared_dims
 from ..compiler.graphs import Compiler
+from ..compiler.inductor import start_workers
 from ..compiler.lora_inputs import lora_targets
 from ..compiler.precision import Precision, quantized
 from ..compiler.stock_format import StockFormat
@@ -54,6 +55,7 @@ def compiling(
     With `restore`, a model that the config quantises gets its own weights back at the end.
     """
     require_support(config.quantize, environment)
+    start_workers(environment)
     model, targets = workload.model, find_targets(workload.model, config.targets)
     lora = lora_targets(model, targets, config.lora, log)
     with (
@@ -111,19 +113,22 @@ class Compilation:
     def finish(self) -> VerifiedPackage:
         """Wait for the C++ compiler, and put each graph through the gate."""
         compiler, gate, log = self._compiler, self._config.gate, self._log
+        empty = Package(name=self._build_key.name, environment=self._environment, graphs=())
+        verifier = Verifier(
+            empty, self._folder, self._traced, self._fresh, gate, self._precision.originals, log
+        )
+        verified = list(map(verifier.verify, compiler.finish()))
+        _require_outputs(self._config, verified)
+        with log.stage("time the graphs"):
+            graphs = tuple(map(verifier.measure, verified))
+
         compiled = Package(
-            name=self._build_key.name,
-            environment=self._environment,
+            name=empty.name,
+            environment=empty.environment,
             quantization=self._precision.rules,
-            graphs=tuple(compiler.finish()),
+            graphs=graphs,
             failures=tuple(compiler.failures),
         )
-        with log.stage("verify"):
-            originals = self._precision.originals
-            verifier = Verifier(compiled, self._folder, self._traced, self._fresh, gate, originals, log)
-            graphs = tuple(map(verifier.verify, compiled.graphs))
-        _require_outputs(self._config, graphs)
-
         package = VerifiedPackage(
             name=compiled.name,
             environment=compiled.environment,

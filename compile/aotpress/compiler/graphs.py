@@ -98,15 +98,19 @@ class Compiler:
             with self._isolating_failures(group.module_class, next(iter(group.paths))):
                 self._start(group)
 
-    def finish(self) -> list[CompiledGraph]:
-        graphs = []
-        with self._log.stage("wait for the C++ compiler"):
-            for pending in self._pending:
-                with self._isolating_failures(pending.graph.module_class, pending.graph.modules[0]):
-                    graphs.append(self._finish(pending))
-        if not graphs:
+    def finish(self) -> Iterator[CompiledGraph]:
+        """Each as soon as its C++ is built, so that the gate runs while that of the others still builds."""
+        failures = len(self.failures)
+        for pending in self._pending:
+            finished = []
+            with (
+                self._log.stage(f"wait for the C++ of {pending.graph.name}"),
+                self._isolating_failures(pending.graph.module_class, pending.graph.modules[0]),
+            ):
+                finished.append(self._finish(pending))
+            yield from finished
+        if len(self.failures) - failures == len(self._pending):
             raise self._nothing_compiled()
-        return graphs
 
     def _nothing_compiled(self) -> BuildError:
         return BuildError(f"Nothing compiled. {self.failures[0]}")

@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.choices import InductorChoices
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.package.package import package_aoti
@@ -55,6 +56,12 @@ def inductor_options(environment: Environment, config: Config) -> dict[str, Any]
     options |= config.inductor
     options.pop("triton.cudagraphs", None)  # often copied along, and ignored by AOTInductor
     return {name: value for name, value in options.items() if name in known}
+
+
+def start_workers(environment: Environment) -> None:
+    """Until its worker processes are up, which takes seconds, Inductor compiles one kernel after another."""
+    if environment.cuda:
+        AsyncCompile().use_process_pool()
 
 
 def generate(

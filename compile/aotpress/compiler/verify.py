@@ -33,6 +33,7 @@ from .verify_lora import lora_probes, weak_lora_check
 @dataclass(frozen=True)
 class Verifier:
     package: Package
+    """Only its name and its environment count."""
     folder: Path
     traced: Capture
     fresh: Capture
@@ -42,26 +43,33 @@ class Verifier:
     log: Log
 
     def verify(self, graph: CompiledGraph) -> Graph:
-        """`graph` with its checks and its timings. Raises GateError if a check fails."""
-        # Other inputs to the block that was traced, then other blocks at other steps.
-        records = _records(graph, self.fresh, last=False) or _records(graph, self.traced, last=False)
-        records += _records(graph, self.traced, last=True)
-        alone = Package(name=self.package.name, environment=self.package.environment, graphs=(graph,))
-        plain = list(probes(graph, records))
-        checks = self._checks(plain, alone)
-        lora_checks = self._lora_checks(plain, alone) if graph.lora_sha256 else []
-
-        with loaded(records[0].module, alone, self.folder, strict=True), torch.no_grad():
-            eager_ms, compiled_ms = self._milliseconds(graph, records[0])
-            quantization_error = self._quantization_error(graph, records[0])
+        """`graph` with its checks. Raises GateError if one fails."""
+        with self.log.stage(f"verify {graph.name}"):
+            alone, plain = self._alone(graph), list(probes(graph, self._records(graph)))
+            checks = self._checks(plain, alone)
+            lora_checks = self._lora_checks(plain, alone) if graph.lora_sha256 else []
         return Graph(
             **{name: getattr(graph, name) for name in CompiledGraph.model_fields},
             checks=summarised(checks),
             lora_checks=summarised(lora_checks),
-            quantization_error=quantization_error,
-            eager_ms=eager_ms,
-            compiled_ms=compiled_ms,
         )
+
+    def measure(self, graph: Graph) -> Graph:
+        """`graph` with its timings, which need an idle machine, and with what quantising costs."""
+        record = self._records(graph)[0]
+        with loaded(record.module, self._alone(graph), self.folder, strict=True), torch.no_grad():
+            eager_ms, compiled_ms = self._milliseconds(graph, record)
+            error = self._quantization_error(graph, record)
+        figures = {"quantization_error": error, "eager_ms": eager_ms, "compiled_ms": compiled_ms}
+        return Graph.model_validate(dict(graph) | figures)
+
+    def _alone(self, graph: CompiledGraph) -> Package:
+        return Package(name=self.package.name, environment=self.package.environment, graphs=(graph,))
+
+    def _records(self, graph: CompiledGraph) -> list[CapturedCall]:
+        """Other inputs to the block that was traced, then other blocks at other steps."""
+        first = _records(graph, self.fresh, last=False) or _records(graph, self.traced, last=False)
+        return first + _records(graph, self.traced, last=True)
 
     def _checks(self, some: Iterable[Probe], alone: Package) -> list[Check]:
         found = (check for probe in some for check in _run(probe, alone, self.folder))

@@ -86,6 +86,7 @@ class Fakes(TorchFunctionMode):
         self._device = _indexed(device)
         self._of_real: dict[int, Tensor] = {}
         self._claims: dict[int, tuple[Tensor, torch.device]] = {}
+        self._is_in_a_function = False
 
     def make(self, path: str, shape: Sequence[Any], dtype: torch.dtype, device: str | torch.device) -> Tensor:
         with without_modes(), self.mode, self._sizes.assuming_nothing():
@@ -127,7 +128,19 @@ class Fakes(TorchFunctionMode):
                     f"it calls `{func.name()}`, and a graph cannot hold an operator that takes functions"
                 )
             args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs or {}))
-            return self._call(func, self._with_factor(func, args), kwargs, recorder)
+            outer, self._is_in_a_function = self._is_in_a_function, True
+            try:
+                return self._call(func, self._with_factor(func, args), kwargs, recorder)
+            finally:
+                self._is_in_a_function = outer
+
+    def claim_outputs(self, outputs: Sequence[Tensor], arguments: Any) -> None:
+        """Of an operation that came through no torch function, as those of TorchScript do."""
+        if not self._is_in_a_function:
+            devices = map(self.device, filter(is_fake, tree_leaves(arguments)))
+            device = next((each for each in devices if each != _CPU), _CPU)
+            for each in outputs:
+                self._claim(each, device)
 
     def _with_factor(self, func: Any, args: Sequence[Any]) -> Sequence[Any]:
         position = factors.factor_position(func, args)

@@ -83,6 +83,7 @@ class OperationLog(TorchDispatchMode):
             return result
         if not (name in _MAY_DO_NOTHING and result is args[0]):
             outputs = list(filter(is_fake, tree_leaves(result)))
+            self._fakes.claim_outputs(outputs, (args, kwargs))
             if name in _RESHAPING and "dtype" not in given:
                 self.write("reshape", args[0], result.shape)
             else:
