@@ -139,7 +139,7 @@ def test_a_failure_leaves_the_pipeline_as_it_was(caplog, options, message):
 def test_a_known_family_gets_its_configs_axes():
     pipe = aotpress.from_config("tiny-flux")
     seen = capture(find_targets(pipe, None), [lambda: pipe("a", height=32, width=32, num_inference_steps=1)])
-    (axis,) = family_axes(pipe, [record.call for record in seen.records]).values()
+    axis = family_axes(pipe, [record.call for record in seen.records])["image_tokens"]
     assert (axis.dims[0], axis.range) == ("hidden_states[1]", (64, 16384))
 
 

@@ -38,7 +38,7 @@ def latents(pipe, **call):
     [
         ("tiny-qwen", {"width": 96, "prompt": ["A", "A longer one"], "negative_prompt": [" ", "blur"]}, 2, 2),
         ("tiny-wan", {"height": 48, "num_frames": 5, "max_sequence_length": 31}, 2, 6),
-        ("tiny-fibo2", {"width": 48, "prompt": "Another length"}, 3, 6),
+        ("tiny-fibo2", {"width": 48, "prompt": "Another length"}, 5, 6),
         ("tiny-guided", {"steps": 10}, 1, 1),
     ],
 )

@@ -44,7 +44,7 @@ def runs_compiled(model, report, tokens=8):
         (torch.Tensor, "__mul__", lambda x, y: x + y),
         (nn.GELU, "forward", lambda self, x: x.tanh()),
         (toys.Block, "forward", lambda self, x, context, scale=1.0, mask=None: -x),
-        (toys.Block.forward, "__defaults__", (0.5, None)),
+        (toys.Block.forward, "__defaults__", (False, None)),
         (toys.pooled, "__code__", (lambda context: context[:, :1]).__code__),
     ],
 )

@@ -129,10 +129,10 @@ def test_no_sequence_of_changes_and_calls_tells_the_twins_apart(store, steps):
 
 def test_a_reason_names_the_argument_or_the_attribute(store):
     twins = Twins(store)
-    twins.agree(changes.CALL["another float"][0])
+    twins.agree(changes.CALL["a bool"][0])
     twins.change(changes.MODEL["another eps"][0])
     twins.agree()
-    assert "argument `scale` is 0.5, built for 1.0" in twins.report.reasons[0]
+    assert "argument `scale` is False, built for 1.0" in twins.report.reasons[0]
     assert "attribute `self.norm.eps` is 0.5, built for 1e-05" in twins.report.reasons[1]
 
 

@@ -44,7 +44,7 @@ def follow(store, model, steps):
             model.change(number := step[0], depth=step[1])
         before = report.compiled_calls if report else 0
         torch.testing.assert_close(
-            model.block(X), nn.Linear.forward(model.block, X) * number, msg=model.source
+            model.block(X), nn.Linear.forward(model.block, X) + number, msg=model.source
         )
         if report and step == "load":
             assert report.patched or number != BUILT_WITH, (model.source, report.reasons)
@@ -103,7 +103,7 @@ def test_state_that_changes_on_every_call_is_not_traced_for_ever(store, monkeypa
     monkeypatch.setattr(traces, "_RETRY_SECONDS", 0)
     for number in range(100, 200):
         model.change(float(number), depth=0)
-        torch.testing.assert_close(model.block(X), nn.Linear.forward(model.block, X) * number)
+        torch.testing.assert_close(model.block(X), nn.Linear.forward(model.block, X) + number)
     assert counted.call_count < 65
     assert "changes too often" in report.reasons[-1]
     model.change(BUILT_WITH, depth=0)

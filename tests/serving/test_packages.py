@@ -62,7 +62,7 @@ def size(expression):
     [
         (lambda data: data.update(format=3), "has format 3, and this aotpress reads up to 2. Upgrade"),
         (lambda data: data["graphs"][0].pop("operations"), "damaged (graphs.0.operations"),
-        (lambda data: data["graphs"][0]["operations"][0].update(inputs=[99]), "for other weights or axes"),
+        (lambda data: data["graphs"][0]["operations"][0].update(inputs=[99]), "for other inputs or axes"),
         (
             lambda data: data["graphs"][0]["operations"][0].update(conditions=["exit()"]),
             "not a size expression",

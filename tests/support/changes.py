@@ -163,6 +163,8 @@ CALL = {
     "one tensor twice": (lambda block, x, c: block(c, c), True),
     "inference mode": (lambda block, x, c: _under(torch.inference_mode(), block, x, c), True),
     "a default device": (lambda block, x, c: _under(torch.device(toys.DEVICE), block, x, c), True),
+    "another factor": (lambda block, x, c: block(x, c, 0.5), True),
+    "an int for a factor": (lambda block, x, c: block(x, c, 2), True),
     # Eager
     "batch 2": (lambda block, x, c: block(torch.cat([x, -x]), torch.cat([c, -c])), False),
     "another text length": (lambda block, x, c: block(x, c[:, :3]), False),
@@ -171,8 +173,6 @@ CALL = {
     "no tokens": (lambda block, x, c: block(x[:, :0], c), False),
     "another rank": (lambda block, x, c: block(x[0], c), False),
     "an input in another dtype": (lambda block, x, c: block(x, c.double()), False),
-    "another float": (lambda block, x, c: block(x, c, 0.5), False),
-    "an int": (lambda block, x, c: block(x, c, 2), False),
     "a bool": (lambda block, x, c: block(x, c, False), False),
     "a tensor for a number": (lambda block, x, c: block(x, c, torch.tensor(0.5)), False),
     "a tensor for None": (lambda block, x, c: block(x, c, mask=_mask(x)), False),

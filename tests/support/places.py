@@ -217,7 +217,7 @@ ROOTS = {"attribute": "self.state", "class attribute": "type(self).shared", "glo
 
 
 class Model:
-    """`block` multiplies by a number that is inside each of `holders` in turn. The last is of NUMBERS."""
+    """`block` adds a number that is inside each of `holders` in turn. The last is of NUMBERS."""
 
     def __init__(self, root="global", holders=(NUMBERS["float"],), by_steps=()):
         """Where `by_steps` has an index, that step of the way gets a variable and a line of its own."""
@@ -229,7 +229,7 @@ class Model:
         body = "; ".join(lines) if 0 in by_steps else "\n        ".join(lines)
         self.source = (
             "class Gain(nn.Linear):\n"
-            f"    def forward(self, x):\n        {body}\n        return super().forward(x) * {source}"
+            f"    def forward(self, x):\n        {body}\n        return super().forward(x) + {source}"
         )
         self._globals = {"nn": nn, "os": os, "copy": copy, "operator": operator, "__name__": "generated"}
         exec(self.source, self._globals)
