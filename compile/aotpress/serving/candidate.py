@@ -75,7 +75,7 @@ class Candidate:
             arguments = [call.tensors[path] for path in paths]
             if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *weights, *extras))):
                 raise GuardError("gradients are being recorded. Call it under `torch.no_grad()`")
-            extras[:0] = (torch.full((), each, dtype=torch.float32, device=device) for each in factors)
+            extras[:0] = [torch.full((), each, dtype=torch.float32, device=device) for each in factors]
 
             def compute(arguments: Iterable[Tensor]) -> list[Tensor]:
                 # Native code does not check strides. For a contiguous tensor this copies nothing.

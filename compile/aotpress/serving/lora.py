@@ -6,7 +6,7 @@ Nothing is kept between calls, so a LoRA may be replaced, or overwritten in plac
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from operator import getitem
 
 import torch
@@ -55,7 +55,12 @@ class LinearLayers:
         return found
 
     def inputs(self, adapters: dict[nn.Linear, list[Adapter]], device: torch.device) -> list[Tensor]:
-        filled = cache(lambda size, value, dtype: torch.full((size,), value, dtype=dtype, device=device))
+        made: dict[tuple[int, float, torch.dtype], Tensor] = {}
+
+        def filled(size: int, value: float, dtype: torch.dtype) -> Tensor:
+            if (found := made.get(key := (size, value, dtype))) is None:
+                found = made[key] = torch.full((size,), value, dtype=dtype, device=device)
+            return found
 
         def scales(rank: int, scale: float | Tensor) -> Tensor:
             return (

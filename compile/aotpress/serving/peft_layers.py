@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,37 +34,39 @@ class Adapter(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerClass:
-    """What the traces of one class's specimens showed. It holds while `snapshots` do."""
+    """What the traces of one class's specimens showed. It holds while `snapshot` does."""
 
     failure: str | None
-    snapshots: Sequence[Snapshot]
+    snapshot: Snapshot
     unexpected: frozenset[str]
     """Attributes that the code looks for, and that a specimen does not have."""
 
     def adapters(self, layer: Any) -> list[Adapter]:
         """Those that `layer` adds to its base layer's result now. Raises GuardError if it does more."""
-        state, children = vars(layer), layer._modules
+        state, children = layer.__dict__, layer._modules
         if self.failure:
             raise GuardError(f"has a LoRA layer whose code aotpress does not know ({self.failure})")
-        if not self.unexpected.isdisjoint(state) or is_intercepted(layer):
+        if not state.keys().isdisjoint(self.unexpected) or is_intercepted(layer):
             raise GuardError("has a LoRA layer with a hook, or with settings that aotpress does not know")
         if state["_disable_adapters"] and state["merged_adapters"]:
             raise GuardError("has a LoRA that is both fused and disabled")
         if state["_disable_adapters"] or state["merged_adapters"]:
             return []
         names, present = state["_active_adapter"], children["lora_A"]._modules
-        found = (
-            _adapter(layer, name) for name in ([names] if type(names) is str else names) if name in present
-        )
-        return [each for each in found if isinstance(each.scale, Tensor) or each.scale]
+        found = []
+        for name in [names] if type(names) is str else names:
+            if name in present and not _is_zero((adapter := _adapter(state, name)).scale):
+                found.append(adapter)
+        return found
 
 
+_NONE: Mapping[str, Any] = {}
 _classes: dict[type, LayerClass] = {}
 
 
 def layer_class(cls: type) -> LayerClass:
     known = _classes.get(cls)
-    if known is None or not all(each.is_unchanged() for each in known.snapshots):
+    if known is None or not known.snapshot.is_unchanged():
         known = _classes[cls] = _examined(cls)
     return known
 
@@ -77,47 +79,68 @@ def prepare() -> None:
 
 
 def is_intercepted(module: nn.Module) -> bool:
-    state = vars(module)
+    state = module.__dict__
     return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state)
 
 
-def _adapter(layer: Any, name: str) -> Adapter:
-    state, children = vars(layer), layer._modules
-    down, up, dropout = (children[part]._modules[name] for part in ("lora_A", "lora_B", "lora_dropout"))
-    scale = state["scaling"][name]
-    if state.get("use_dora", {}).get(name):
+def _is_zero(scale: float | Tensor) -> bool:
+    """A tensor is not asked, since that would wait for the GPU."""
+    return not (scale if type(scale) is float else isinstance(scale, Tensor) or scale)
+
+
+def _adapter(state: dict[str, Any], name: str) -> Adapter:
+    """It runs for each layer before each call, so it goes past `nn.Module.__getattr__`."""
+    children, scale = state["_modules"], state["scaling"][name]
+    down, up = children["lora_A"]._modules[name], children["lora_B"]._modules[name]
+    dropout = children["lora_dropout"]._modules[name]
+    if state.get("use_dora", _NONE).get(name):
         raise GuardError(f"has the adapter {name!r}, which is a DoRA")
-    if variant := state.get("lora_variant", {}).get(name):
+    if variant := state.get("lora_variant", _NONE).get(name):
         raise GuardError(f"has the adapter {name!r}, which is a {type(variant).__name__} and no plain LoRA")
     if not (type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.training)):
         raise GuardError(f"has the adapter {name!r}, whose dropout is in training mode")
-    if not type(down) is type(up) is nn.Linear or any(map(is_intercepted, (down, up, dropout))):
+    if is_intercepted(dropout):
+        raise GuardError(f"has the adapter {name!r}, whose dropout has a hook")
+    if not (
+        type(scale) is float
+        or (scale.ndim == 0 if isinstance(scale, Tensor) else isinstance(scale, int | float))
+    ):
+        raise GuardError(f"has the adapter {name!r}, whose scale is no plain LoRA's")
+    return Adapter(_matrix(down, name), _matrix(up, name), scale)
+
+
+def _matrix(layer: Any, name: str) -> Tensor:
+    if type(layer) is not nn.Linear or is_intercepted(layer):
         raise GuardError(f"has the adapter {name!r}, whose layers have hooks or are no plain LoRA's")
-    if down._parameters["bias"] is not None or up._parameters["bias"] is not None:
+    state = layer.__dict__
+    if state["_parameters"].get("bias", state.get("bias")) is not None:
         raise GuardError(f"has the adapter {name!r}, which has a bias and is no plain LoRA")
-    matrices = down.weight, up.weight
-    is_number = scale.ndim == 0 if isinstance(scale, Tensor) else isinstance(scale, int | float)
-    if not (is_number and all(map(is_plain, matrices))):
-        raise GuardError(f"has the adapter {name!r}, whose scale or matrices are no plain LoRA's")
-    return Adapter(*matrices, scale)
+    matrix: Tensor = state["weight"] if "weight" in state else state["_parameters"]["weight"]
+    if not is_plain(matrix):
+        raise GuardError(f"has the adapter {name!r}, whose matrices are no plain LoRA's")
+    return matrix
 
 
 def _examined(cls: type) -> LayerClass:
-    failures, snapshots, unexpected = [], [], set[str]()
+    failures, unexpected = [], set[str]()
+    steps, all_values = list[reads.Read](), list[Any]()
     for changes in ({}, {"merged_adapters": ["a"]}, {"_disable_adapters": True}):
         specimen = _specimen(cls, changes)
         found = _traced(specimen)
-        wanted = _traced(_Reference(specimen, LayerClass(None, (), frozenset()).adapters(specimen)))
+        wanted = _traced(
+            _Reference(specimen, LayerClass(None, Snapshot((), ()), frozenset()).adapters(specimen))
+        )
         if found.failure or found.digest != wanted.digest:
             failures.append(found.failure or "it runs other operations")
         if values := found.reads.values(specimen):
-            snapshots.append(Snapshot(found.reads.steps, values))
+            steps += (each._replace(owner=each.owner + len(all_values)) for each in found.reads.steps)
+            all_values += values
             for owner, getter, keys, _ in found.reads.steps:
                 if getter is reads.any_of and values[owner] is vars(specimen):
                     unexpected |= keys
         else:
             failures.append("what it reads keeps changing")
-    return LayerClass(next(iter(failures), None), snapshots, frozenset(unexpected))
+    return LayerClass(next(iter(failures), None), Snapshot(steps, all_values), frozenset(unexpected))
 
 
 def _specimen(cls: type, changes: dict[str, Any]) -> nn.Module:

@@ -9,17 +9,28 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._guards import SLoc
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
 from ..format.signature import TensorSpec, evaluate, is_size_expression
 
 
+class _ShapeEnv(ShapeEnv):  # type: ignore[misc, unused-ignore]
+    """It does not look for the line behind each guard, for which it would import all of export."""
+
+    def _get_user_frame(self) -> None:
+        return None
+
+    def _get_stack_summary(self, *_: Any, **__: Any) -> tuple[SLoc, str]:
+        return SLoc(None, None), ""
+
+
 class Sizes:
     """Branches are taken as for `sizes`. A size of 1 stays a number, since it broadcasts as no other does."""
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
-        self.shape_env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self.shape_env = _ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self._sizes = sizes
         self._values: dict[str, Any] = dict(sizes)
         self._names: dict[sympy.Expr, sympy.Symbol] = {}
