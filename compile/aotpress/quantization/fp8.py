@@ -12,8 +12,6 @@ if TYPE_CHECKING:
 
 _MIN_AMAX = 1e-12
 """Each row is divided by its largest magnitude, so without a floor a row of zeros would become NaN."""
-_MIN_ROWS = 128
-"""For some widths, cuBLAS has no FP8 kernel that takes only a few rows."""
 
 
 class Fp8(Scheme):
@@ -42,20 +40,10 @@ class Fp8(Scheme):
         return quantized
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-        """It reads the activations three times and in their own dtype. torchao goes through float32."""
+        """In the model's dtype. Quantising the activations takes so many launches that the GPU waits."""
         import torch
 
-        tokens = x.reshape(-1, x.shape[-1])
-        if len(tokens) < _MIN_ROWS or not x.is_cuda:
-            dense = weight.qdata.to(x.dtype).mul_(weight.scale.to(x.dtype))
-            return torch.nn.functional.linear(x, dense, bias)
-        largest = torch.linalg.vector_norm(tokens, torch.inf, -1, keepdim=True)
-        scales = largest.clamp_(min=_MIN_AMAX).div_(torch.finfo(weight.qdata.dtype).max)
-        operands = (tokens / scales).to(weight.qdata.dtype).contiguous(), weight.qdata.t()
-        result = torch._scaled_mm(
-            *operands, scales.float(), weight.scale.t(), bias, out_dtype=x.dtype, use_fast_accum=True
-        )
-        return result.view(*x.shape[:-1], -1)
+        return torch.nn.functional.linear(x, weight.qdata.to(x.dtype).mul_(weight.scale.to(x.dtype)), bias)
 
     @staticmethod
     def owns(weight: Any) -> bool:
