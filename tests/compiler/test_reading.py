@@ -190,12 +190,36 @@ def test_a_reshape_is_known_by_its_result():
     assert (len(alike), len(alike | others)) == (1, 4)
 
 
+def changed_afterwards(copy):
+    def function(x):
+        y = x.sin().mT
+        copy(y).add_(1)
+        return y
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("code", "is_alike"),
+    [
+        (lambda copy: lambda x: copy(x.mT).sin(), True),  # diffusers 0.43 has such a copy, and 0.35 has not
+        (changed_afterwards, False),
+        (lambda copy: lambda x: copy(x.sin().mT).as_strided((2, 2), (1, 2)), False),
+    ],
+    ids=["values", "in place", "strides"],
+)
+def test_a_contiguous_copy_counts_only_where_it_could_show(code, is_alike):
+    copied, plain = (trace_of(Calls(code(copy))) for copy in (lambda x: x.contiguous(), lambda x: x))
+    assert (copied.failure, plain.failure) == (None, None)
+    assert (copied.digest == plain.digest) == is_alike
+
+
 @pytest.mark.skipif(toys.DEVICE == "cuda", reason="the digests are of a CPU's packages")
 def test_operations_are_written_as_the_published_packages_have_them(built, toy_store):
     """Where a digest changes, every published package of format 2 runs eager."""
     (toy,) = Manifest.read(next(toy_store.glob("toy/*/manifest.json"))).graphs
     digests = [graph.operations[0].digest[:16] for graph in (toy, *built("tiny-flux")[1].graphs)]
-    assert digests == ["494802cb0eea8b85", "da80be265668ff98", "00a7791633468691"]
+    assert digests == ["238a232b4060f741", "ecc13b69c5c16798", "5c7b7d9fc7e66f9c"]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..format.operations import CHECKSUM_LENGTH
 from .errors import Refusal
 from .fakes import Fakes, TraceFunction, is_fake
+from .shortcuts import plain_result
 from .sizes import Sizes
 
 OTHER_OPERATIONS = "it runs other operations than the graph"
@@ -41,6 +42,8 @@ class OperationLog(TorchDispatchMode):
         self._expected = expected
         self._hash = hashlib.sha256()
         self._names: dict[int, tuple[Tensor, str]] = {}
+        self._copies: list[tuple[int, str]] = []
+        """Where `contiguous` copied, and what. It is written down only once an operation could tell."""
 
     @property
     def digest(self) -> str:
@@ -72,18 +75,25 @@ class OperationLog(TorchDispatchMode):
         else:
             args, kwargs = tree_map_only(Tensor, self._fakes.of, (args, kwargs))
             given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-        for argument in schema.arguments:
-            if argument.alias_info and argument.alias_info.is_write:
-                self._require_temporary(given.get(argument.name))
+        written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+        self._require_temporary(list(map(given.get, written)))
+        if self._copies and (written or "strided" in name or func.namespace not in ("aten", "prim")):
+            self.write("contiguous", self._copies)
+            self._copies = []
 
         choices = nullcontext() if name in _CLAMPING else self._sizes.assuming_nothing()
         with self._fakes.mode, enable_python_dispatcher(), choices:  # torch 2.8 needs it for symbolic sizes
-            result = func(*args, **kwargs)
+            if (result := plain_result(func, given)) is None:
+                result = func(*args, **kwargs)
         if func.namespace in ("prim", "profiler") or name.startswith("sym_"):
             return result
         if not (name in _MAY_DO_NOTHING and result is args[0]):
             outputs = list(filter(is_fake, tree_leaves(result)))
             self._fakes.claim_outputs(outputs, (args, kwargs))
+            if name == "contiguous" and id(args[0]) not in self._fakes.weights:
+                self.name(result, original := self._spelt(args[0]))
+                self._copies.append((self.count, original))
+                return result
             if name in _RESHAPING and "dtype" not in given:
                 self.write("reshape", args[0], result.shape)
             else:
