@@ -170,7 +170,7 @@ def capture_calls(workload: Workload, config: Config, seed: int, like: Capture |
         )
     calls = [record.call for record in found.records]
     for name, axis in config.axes.items():
-        if calls and not any(declared_dims(call, axis) for call in calls):
+        if calls and not axis.optional and not any(declared_dims(call, axis) for call in calls):
             tensors = ", ".join(dict.fromkeys(path for call in calls for path in call.tensors))
             raise ConfigError(f"The axis `{name}` is in no call: {axis.dims[0]} is not a dim of {tensors}.")
     return found

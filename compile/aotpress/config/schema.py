@@ -120,6 +120,8 @@ class Axis(_Table):
     range: tuple[int, int]
     per_sample: bool = False
     """For a batch axis: the graph is built for one sample, and called once for each."""
+    optional: bool = False
+    """It is no error if no call has it, as when a config that extends this one has other targets."""
 
     @field_validator("dims")
     @classmethod
