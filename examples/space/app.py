@@ -1,6 +1,7 @@
-"""An inference Space. Its variables MODEL and AOTI_DATASET_REPO name the model and the packages."""
+"""A LoRA gallery. Its variables MODEL, LORAS and AOTI_DATASET_REPO name the repos that it loads."""
 
 import os
+from collections.abc import Sequence
 
 import spaces  # before torch
 
@@ -14,13 +15,30 @@ import aotpress
 
 pipe = DiffusionPipeline.from_pretrained(os.environ["MODEL"], dtype=torch.bfloat16)
 pipe.to("cuda" if torch.cuda.is_available() else "cpu")
-report = aotpress.load(pipe, os.environ["AOTI_DATASET_REPO"])
+aotpress.load(pipe, os.environ["AOTI_DATASET_REPO"])
+
+loras = os.environ.get("LORAS", "").replace(",", " ").split()
+for repo in loras:
+    pipe.lora_state_dict(repo)  # downloads it now, outside a visitor's GPU time
 
 
 @spaces.GPU
-def generate(prompt: str, size: int) -> tuple[Image, str]:
-    picture = pipe(prompt, height=size, width=size).images[0]
-    return picture, f"{report.compiled_calls} compiled and {report.eager_calls} eager calls"
+def generate(prompt: str, size: int, styles: Sequence[str], scale: float, seed: int) -> tuple[Image, str]:
+    pipe.unload_lora_weights()
+    names = [f"style{index}" for index in range(len(styles))]
+    for name, repo in zip(names, styles, strict=True):
+        pipe.load_lora_weights(repo, adapter_name=name)
+    if names:
+        pipe.set_adapters(names, [scale] * len(names))
+    picture = pipe(prompt, height=size, width=size, generator=torch.Generator().manual_seed(seed)).images[0]
+    return picture, str(aotpress.report(pipe))
 
 
-gr.Interface(generate, ["text", gr.Number(1024, precision=0)], ["image", "text"]).launch()
+inputs = [
+    gr.Textbox(label="Prompt"),
+    gr.Slider(32, 2048, 1024, step=16, label="Size"),
+    gr.CheckboxGroup(loras, value=[], label="LoRAs"),
+    gr.Slider(0, 2, 1, label="LoRA scale"),
+    gr.Number(0, precision=0, label="Seed"),
+]
+gr.Interface(generate, inputs, [gr.Image(label="Picture", format="png"), gr.Textbox(label="Report")]).launch()

@@ -5,10 +5,12 @@ import re
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+import torch
 from gradio_client import Client
 from huggingface_hub import SpaceCard
 from PIL import Image
@@ -119,13 +121,19 @@ def test_the_example_space_runs_compiled(hub, tmp_path):
     example = "[[examples]]\nprompt = 'a'\nheight = 32\nwidth = 32\nnum_inference_steps = 2"
     text = f"extends = 'tiny-flux'\ndtype = 'bfloat16'\ntargets = ['transformer.norm_out']\n{example}"
     (config := tmp_path / "mine.toml").write_text(f"{text}\n[axes.image_tokens]\ndims = ['x[1]']")
-    aotpress.from_config(config).save_pretrained(tmp_path / "model")
+    (pipe := aotpress.from_config(config)).save_pretrained(tmp_path / "model")
+    layer = pipe.transformer.norm_out.linear
+    shapes = {"A": (4, layer.in_features), "B": (layer.out_features, 4)}
+    lora = {f"norm_out.linear.lora_{part}.weight": torch.randn(shape) for part, shape in shapes.items()}
+    pipe.save_lora_weights(ink := str(tmp_path / "ink"), transformer_lora_layers=lora)
     (result,) = workflow.run([read_config(config)], open_store("me/aoti", private=True), print)
     assert result.error is None
 
-    variables = {"MODEL": tmp_path / "model", "AOTI_DATASET_REPO": "me/aoti"}
+    variables = {"MODEL": tmp_path / "model", "AOTI_DATASET_REPO": "me/aoti", "LORAS": ink}
     with app(tmp_path, script=CHECKOUT / "examples" / "space" / "app.py", **variables) as server:
-        picture, calls = Client(server.url, download_files=tmp_path).predict(
-            "A heron", 48, api_name="/generate"
-        )
-    assert (Image.open(picture).size, calls) == ((48, 48), "28 compiled and 0 eager calls")
+        generate = partial(Client(server.url, download_files=tmp_path).predict, api_name="/generate")
+        results = [generate("A heron", 48, style) for style in ([], [ink], [])]
+    plain, inked, again = (Image.open(picture) for picture, _ in results)
+    assert plain.size == (48, 48)
+    assert plain.tobytes() == again.tobytes() != inked.tobytes()
+    assert "84 of 84 calls ran compiled" in results[-1][1]
