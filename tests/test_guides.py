@@ -11,7 +11,7 @@ import aotpress
 from processes import SUPPORT, TESTS, cli, printed_json, python
 
 CHECKOUT = TESTS.parent
-CONFIG = "extends = 'tiny-flux'\ntargets = ['transformer.norm_out']\naxes = {}\n"
+CONFIG = "extends = 'tiny-flux'\ntargets = ['transformer.norm_out']\naxes = {}\nlora = false\n"
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from torch.export import Dim
 
 import aotpress
 import toys
+from aotpress import report
 from aotpress.api import optimize_pipeline
 from aotpress.api.dim_specs import family_axes
 from aotpress.compiler.capture import capture
@@ -17,10 +18,6 @@ from aotpress.serving.guard import Guard
 from fake_zerogpu import PREAMBLE, FakeScheduler
 from loopback import Reply
 from processes import python
-
-
-def report(module):
-    return vars(module)["forward"].report
 
 
 def test_it_compiles_in_place_publishes_and_the_next_start_loads(tmp_path, caplog, monkeypatch):
@@ -84,7 +81,14 @@ def test_it_keeps_a_build_that_it_could_not_publish_and_never_replaces_a_better_
     assert "The complete package that is published stays as it is" in caplog.text
 
 
-def test_two_starts_at_once_compile_once(tmp_path, monkeypatch):
+def test_several_examples_make_their_sizes_dynamic(caplog):
+    model = aotpress.optimize_pipeline_(toys.stack(), *toys.inputs(4), examples=[toys.inputs(32)])
+    model(*toys.inputs(11))
+    assert str(report(model)) == "aotpress: 3 modules are patched, and 3 of 3 calls ran compiled (100%)."
+    assert "only one shape" not in caplog.text
+
+
+def test_two_starts_at_once_compile_once(tmp_path, monkeypatch, caplog):
     builds, build = [], optimize_pipeline.build
     monkeypatch.setattr(optimize_pipeline, "build", lambda *args: builds.append(1) or build(*args))
     start = partial(aotpress.optimize_pipeline_, store=tmp_path, fail_silently=False)
@@ -92,6 +96,7 @@ def test_two_starts_at_once_compile_once(tmp_path, monkeypatch):
         models = list(pool.map(lambda model: start(model, *toys.inputs()), [toys.stack(), toys.stack()]))
     assert all(isinstance(each.blocks[0].forward, Guard) for each in models)
     assert len(builds) == 1
+    assert "only one shape is compiled" in caplog.text
 
 
 def test_on_zerogpu_it_asks_for_no_more_than_can_be_had_and_needs_no_store(tmp_path):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from aotpress.bench import run
@@ -9,7 +11,7 @@ from processes import cli, printed_json
 
 def test_the_benchmark_runs_the_real_peers(tmp_path):
     (tmp_path / "mine.toml").write_text(
-        "extends = 'tiny-flux'\ntargets = ['transformer.norm_out']\naxes = {}"
+        "extends = 'tiny-flux'\ntargets = ['transformer.norm_out']\naxes = {}\nlora = false"
     )
     rows = printed_json(
         cli("bench", tmp_path / "mine.toml", "--to", tmp_path, "--json", TORCHINDUCTOR_VEC_ISA_OK=0)
@@ -20,6 +22,15 @@ def test_the_benchmark_runs_the_real_peers(tmp_path):
         assert min(row["build_seconds"], row["limit_ms"]) > 0
     assert min(rows[-1]["guard_us"], rows[-1]["load_seconds"]) > 0
     assert [bool(row["first_step_seconds"]) for row in rows] == [True, False, False, True]
+
+
+def test_with_a_lora_a_switch_and_the_fallback_are_timed_too(built, call, capsys):
+    options = ("--lora", 8, "--contenders", "aotpress,fallback", "--to", built("tiny-flux")[0], "--json")
+    capsys.readouterr()  # the build's log
+    eager, ours, fallback = json.loads(call("bench", "tiny-flux", *options)[1])
+    assert 0 < ours["relative_error"] < 1e-5
+    assert (fallback["error"], fallback["relative_error"]) == (None, 0)
+    assert [row["switch_ms"] is None for row in (eager, ours, fallback)] == [False, False, True]
 
 
 def test_each_contender_is_timed_with_its_own_forward_in_place(built, monkeypatch):

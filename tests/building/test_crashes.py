@@ -15,6 +15,7 @@ ONE_KIND = """
 extends = "tiny-flux"
 targets = ["transformer.norm_out"]
 axes = {}
+lora = false
 inductor = { aot_inductor.precompile_headers = false }
 """
 

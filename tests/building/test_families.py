@@ -122,7 +122,9 @@ def test_a_block_that_fails_runs_eager_and_the_others_are_published(tmp_path, mo
         return original(self, x, encoder_hidden_states, **rest)
 
     monkeypatch.setattr(BriaFibo2Attention, "forward", branching)
-    result, found = build(tmp_path, "extends = 'tiny-fibo2'\ntargets = ['transformer.layers.*']")
+    result, found = build(
+        tmp_path, "extends = 'tiny-fibo2'\ntargets = ['transformer.layers.*']\nlora = false"
+    )
     (failure,) = result.manifest.failures
     assert "transformer.layers.1: it branches on a tensor's values, at test_families.py" in failure
     assert failure in (tmp_path / "store" / result.manifest.folder / "build.log").read_text()

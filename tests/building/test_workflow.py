@@ -41,7 +41,7 @@ def executor(toy_package):
 @pytest.fixture
 def config(tmp_path):
     def config(text="", name="mine"):
-        (tmp_path / f"{name}.toml").write_text(f"extends = 'tiny-flux'\n{text}")
+        (tmp_path / f"{name}.toml").write_text(f"extends = 'tiny-flux'\nlora = false\n{text}")
         return read_config(tmp_path / f"{name}.toml")
 
     return config

@@ -64,7 +64,7 @@ def test_the_real_worker_builds_streams_and_reports_failures(tmp_path, toolkit):
     wrong.write_text("extends = 'tiny-flux'\ntargets = ['transformer.blocks.*']\n[gpu]\nsize = 'xlarge'")
     fine.write_text("extends = 'tiny-flux'\ntargets = ['transformer.single_transformer_blocks.*']")
     real.write_text(
-        "extends = 'tiny-flux'\nmodel = './float32'\ndtype = 'bf16'\n"
+        "extends = 'tiny-flux'\nmodel = './float32'\ndtype = 'bf16'\nlora = false\n"
         "targets = ['transformer.norm_out']\naxes = {}"
     )
 
@@ -173,7 +173,8 @@ def running_space(tmp_path_factory, toolkit):
         for name in seconds:
             target = "transformer.norm_out" if name == "d" else "nothing"
             toml = (
-                f"extends = 'tiny-flux'\ntargets = ['{target}']\naxes = {{}}\ngpu.seconds = {seconds[name]}"
+                f"extends = 'tiny-flux'\ntargets = ['{target}']\naxes = {{}}\nlora = false\n"
+                f"gpu.seconds = {seconds[name]}"
             )
             space.ask("/add_model", toml=toml, name=name)
         yield space

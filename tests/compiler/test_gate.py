@@ -9,8 +9,10 @@ from torch import nn
 import aotpress
 import toys
 from aotpress.compiler.capture import capture
+from aotpress.compiler.probes import Probe
 from aotpress.compiler.targets import find_targets
 from aotpress.compiler.verify import Verifier
+from aotpress.compiler.verify_lora import weak_lora_check
 from aotpress.config import Gate
 from aotpress.core.accuracy import compare
 from aotpress.core.calls import Call
@@ -130,6 +132,40 @@ def test_a_graph_that_did_not_run_is_not_verified(verify, monkeypatch):
     monkeypatch.setattr(Guard, "__call__", lambda self, *args, **kwargs: self.__wrapped__(*args, **kwargs))
     with pytest.raises(aotpress.GateError, match="did not run"):
         verify()
+
+
+class Projection(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(256, 256)
+
+    def forward(self, x):
+        return x + self.linear(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("kept", "passes"), [(1, True), (0.5, False), (0, False)])
+def test_a_weak_lora_is_judged_by_its_own_effect(dtype, kept, passes):
+    def compiled(record):
+        with torch.no_grad():
+            layer, x = record.module.linear, *record.call.inputs()
+            return x + torch.lerp(layer.base_layer(x), layer(x), kept)
+
+    torch.manual_seed(0)
+    model, x = Projection().to(dtype), torch.randn(1, 256, 256, dtype=dtype)
+    (record,) = capture({"": model}, [lambda: model(x)]).records
+    assert weak_lora_check(Probe("probe", record), compiled).passed == passes
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        return x.sin() - x.mean(0)
+
+
+def test_code_that_mixes_the_samples_of_a_batch_is_not_served_one_by_one(tmp_path):
+    model, axes = Centred(), {"batch": {"dims": ["x[0]"], "range": [1, 4], "per_sample": True}}
+    with pytest.raises(aotpress.GateError, match=r"batch=[2-4]"):
+        aotpress.publish(model, [lambda: model(toys.inputs()[0])], name="mixed", to=tmp_path, axes=axes)
 
 
 SAMPLER = {"step": 0}

@@ -22,7 +22,7 @@ HIDDEN_TAB = "() => Object.defineProperty(document, 'visibilityState', {value: '
 
 @pytest.fixture
 def space(hub, browser, toolkit, tmp_path):
-    toml = "extends = 'tiny-flux'\naxes = {{}}\ntargets = ['transformer.{}']\ngpu = {{ seconds = 150 }}"
+    toml = "extends = 'tiny-flux'\naxes={{}}\nlora=false\ntargets = ['transformer.{}']\ngpu.seconds = 150"
     hub.commit(
         "team/aoti", {f"_added/{name}.toml": toml.format(each).encode() for name, each in CONFIGS.items()}
     )

@@ -33,7 +33,7 @@ WIDE = {
 }
 
 # By pass, a count for each graph: FLUX's double and single block; Qwen's block without and with a text mask;
-# Wan's block; and Fibo's refiner, plain and injection block.
+# Wan's block; and Fibo's refiner, plain and injection block, and the last two with masks.
 _FLUX = {
     "rotary_flip": [2, 2],
     "remove_dropout": [3, 0],
@@ -47,7 +47,7 @@ _QWEN = {
     "matmul_into_concat": [1, 0],
 }
 _WAN = {"fused_norm_rotary": [2], "remove_dropout": [3]}
-_FIBO = {"complex_rotary": [2, 2, 2], "fused_norm_rotary": [2, 2, 2]}
+_FIBO = {"complex_rotary": [2] * 5, "fused_norm_rotary": [2] * 5}
 MATCHES = {
     "tiny-flux": {
         "flux-dev": _FLUX | {"gelu_epilogue": [2, 1]},
@@ -56,7 +56,7 @@ MATCHES = {
     "tiny-qwen": {
         "qwen-image": _QWEN | {"gelu_epilogue": [2, 2]},
         "qwen-image-fp8": _QWEN
-        | {"gelu_epilogue": [1, 1], "fp8_matmul": [10, 10], "fused_fp8_quantization": [6, 3]},
+        | {"gelu_epilogue": [1, 1], "fp8_matmul": [10, 10], "fused_fp8_quantization": [6, 6]},
     },
     "tiny-wan": {
         "wan22-i2v": _WAN | {"gelu_epilogue": [1], "dequantize_int8": [10]},
@@ -64,7 +64,7 @@ MATCHES = {
     },
     "tiny-fibo2": {
         "fibo2": _FIBO,
-        "fibo2-fp8": _FIBO | {"fp8_matmul": [7, 7, 11], "fused_fp8_quantization": [1, 1, 2]},
+        "fibo2-fp8": _FIBO | {"fp8_matmul": [7, 7, 11, 7, 11], "fused_fp8_quantization": [1, 1, 2, 1, 2]},
     },
 }
 
@@ -110,7 +110,7 @@ def test_the_counts_are_in_the_manifest_and_the_log(built):
 
 @pytest.mark.parametrize("family", ["tiny-qwen", "tiny-wan"], ids=["complex rotary", "int8"])
 def test_with_every_pass_switched_off_a_config_builds_and_matches_eager(tmp_path, family):
-    (file := tmp_path / "plain.toml").write_text(f"extends = '{family}'\npasses = false")
+    (file := tmp_path / "plain.toml").write_text(f"extends = '{family}'\npasses = false\nlora = false")
     (result,) = workflow.run([read_config(file)], open_store(tmp_path / "store"), print)
     assert (result.status, result.error, result.manifest.passes) == ("published", None, {})
     assert not any(graph.matches for graph in result.manifest.graphs)

@@ -17,6 +17,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from aotpress.compiler.passes import PASSES, fp8, kernels, switched_on
 from aotpress.compiler.passes.base import Pass, PassContext
 from aotpress.compiler.passes.manager import PassManager
+from aotpress.core.lora import add_lora
 from aotpress.environment import Environment
 from aotpress.quantization.apply import quantize
 from aotpress.sources.random_weights import random_module
@@ -35,7 +36,7 @@ class Operations(TorchDispatchMode):
 
 def manager(architecture="sm120", **switches):
     gpu = Environment(torch="2.11.0", cuda="13.0", architecture=architecture, hardware="a GPU")
-    return PassManager(switched_on(switches), PassContext(gpu, frozenset({"fp8", "int8"})))
+    return PassManager(switched_on(switches), PassContext(gpu, frozenset({"fp8", "int8"}), has_lora=True))
 
 
 def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, use_fast_accum):
@@ -66,6 +67,9 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(kernels, "_quantize_fp8_kernel", without_autotuning)
     monkeypatch.setattr(kernels, "wrap_triton", lambda kernel: InterpretedFunction(kernel.fn))
     monkeypatch.setattr(kernels, "_gelu", InterpretedFunction(kernels._gelu.fn))
+    monkeypatch.setattr(tl, "zeros", lambda shape, dtype: tl.full(shape, 0, dtype))
+    # The interpreter turns a loop's end into an int in a way that NumPy no longer allows.
+    monkeypatch.setitem(vars(kernels), "range", lambda low, end, by: range(low, end.handle.data.item(), by))
     for name, combine in (("sum", tl.standard._sum_combine), ("max", tl.standard._elementwise_max)):
         monkeypatch.setattr(
             tl, name, lambda x, combine=combine, **how: tl.reduce(x, combine_fn=combine, **how)
@@ -207,6 +211,26 @@ def test_fp8_weights_are_sliced_only_where_the_kernel_reads_strides(
         actual = layer(torch.cat(parts, dim=1))
     assert (actual - expected).norm() <= 0.08 * expected.norm()
     assert passes.matches["fp8_matmul"] == matmuls
+
+
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    tokens=st.sampled_from([1, 70]),
+    width=st.sampled_from([24, 136]),
+    rank=st.sampled_from([8, 32, 72]),
+    gelu=st.booleans(),
+)
+def test_one_kernel_adds_a_lora_and_applies_the_gelu(as_on_a_gpu, tokens, width, rank, gelu):
+    torch.manual_seed(0)
+    x, result = torch.randn(2, tokens, 16), torch.randn(2, tokens, width)
+    matrices = torch.randn(rank, 16) / 4, torch.randn(width, rank) / 4, torch.randn(rank)
+
+    def run():
+        updated = add_lora(result, x, *matrices)
+        return F.gelu(updated, approximate="tanh") if gelu else updated
+
+    names = rewritten(run, atol=1e-4, rtol=1e-4)
+    assert (names.count("add_lora"), names.count("gelu"), names.count("add")) == (1 + gelu, 0, 0)
 
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
