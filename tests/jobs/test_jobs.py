@@ -143,11 +143,11 @@ def test_a_submission_is_priced_from_the_hubs_list_and_survives_without_it(hub, 
     hub.work = lambda job: ("COMPLETED", "")
     monkeypatch.setitem(HARDWARE, "h200", ("sm90", 100_000))
     cost, err = submit()
-    assert (cost, "at most $1.80" in err) == (1.8, True)  # 18 minutes at ten cents
+    assert (cost, "at most $2.10" in err) == (2.1, True)  # 21 minutes at ten cents
 
     hub.intercept = lambda request: Reply(404) if request.path == "/api/jobs/hardware" else None
     cost, err = submit()
-    assert (cost, "prices are those that aotpress was released with" in err) == (1.5, True)
+    assert (cost, "prices are those that aotpress was released with" in err) == (1.75, True)
     assert len(hub.jobs) == 2
 
 
@@ -159,7 +159,7 @@ def test_the_page_starts_and_cancels_jobs(hub, visit, tmp_path):
         page.get_by_role("tab", name="Jobs").click()
         page.get_by_label("2.8.0").check()
         page.get_by_role("button", name="Show the cost").click()
-        expect(page.get_by_text("2 Job(s) cost at most $3.76")).to_be_visible()
+        expect(page.get_by_text("2 Job(s) cost at most $3.94")).to_be_visible()
         page.get_by_role("button", name="Start the Jobs").click()
         page.get_by_role("tab", name="Build").click()
         expect(page.locator("#progress .running")).to_have_count(2)
@@ -173,9 +173,9 @@ def test_a_dry_run_prints_the_greatest_cost_without_the_network(hub, call):
         "jobs", "flux-dev", "--torch", "2.9,2.13.0", "--to", "me/aoti", "--dry-run", "--json"
     )
     plan = [(row["variant"], row["timeout_minutes"]) for row in json.loads(out)]
-    assert plan == [("torch2.9.1-cu128-sm120", 41), ("torch2.13.0-cu130-sm120", 41)]
+    assert plan == [("torch2.9.1-cu128-sm120", 43), ("torch2.13.0-cu130-sm120", 43)]
     assert (code, hub.requests) == (0, [])
-    assert "at most $3.76" in err
+    assert "at most $3.94" in err
 
 
 @pytest.mark.parametrize(
