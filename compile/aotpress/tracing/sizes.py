@@ -23,7 +23,7 @@ class _ShapeEnv(ShapeEnv):  # type: ignore[misc, unused-ignore]
         return None
 
     def _get_stack_summary(self, *_: Any, **__: Any) -> tuple[SLoc, str]:
-        return SLoc(None, None), ""
+        return SLoc("", None), ""
 
 
 class Sizes:
