@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,8 @@ class Verifier:
         return first + _records(graph, self.traced, last=True)
 
     def _checks(self, some: Iterable[Probe], alone: Package) -> list[Check]:
-        found = (check for probe in some for check in _run(probe, alone, self.folder))
+        alike = groupby(some, key=lambda probe: (probe.record.module, probe.alter_weights))
+        found = (check for _, each in alike for check in _run(list(each), alone, self.folder))
         return list(enforce_bounds(alone.graphs[0].name, found, self.bounds, self.log))
 
     def _lora_checks(self, plain: Sequence[Probe], alone: Package) -> list[Check]:
@@ -146,13 +148,16 @@ def _records(graph: CompiledGraph, capture: Capture, last: bool) -> list[Capture
     return list(found.values())
 
 
-def _run(probe: Probe, package: Package, folder: Path) -> list[Check]:
-    module, name = probe.record.module, package.graphs[0].name
+def _run(alike: Sequence[Probe], package: Package, folder: Path) -> list[Check]:
+    """Probes of one module with the same weights. They share a load, since each load traces the module."""
+    module, name, checks = alike[0].record.module, package.graphs[0].name, []
     try:
-        with probe.weights(), loaded(module, package, folder, strict=True) as report:
-            checks = compare(probe.label, module, probe.record.call, module.forward, probe.record.outputs)
+        with alike[0].weights(), loaded(module, package, folder, strict=True) as report:
+            for count, probe in enumerate(alike, 1):
+                record = probe.record
+                checks += compare(probe.label, module, record.call, module.forward, record.outputs)
+                if report.compiled_calls != count:
+                    raise GateError(f"it did not run on {probe.label}, so it is not verified")
     except (LoadError, GuardError, GateError) as error:
         raise GateError(f"{name} failed the gate: {error}. Nothing was published.") from error
-    if report.compiled_calls != 1:
-        raise GateError(f"{name} did not run on {probe.label}, so it is not verified. Nothing was published.")
     return checks
