@@ -127,7 +127,7 @@ class Compilation:
             environment=empty.environment,
             quantization=self._precision.rules,
             graphs=graphs,
-            failures=tuple(compiler.failures),
+            failures=tuple(dict.fromkeys(compiler.failures)),
         )
         package = VerifiedPackage(
             name=compiled.name,
