@@ -27,5 +27,5 @@ test-real: install
 
 .venv/oldest/installed: .venv/installed tests/oldest.txt
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
-	$(BIN)/uv pip install --quiet --python .venv/oldest --requirement tests/oldest.txt --editable '.[build]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv/oldest --requirement tests/oldest.txt --editable '.[build]'
 	touch $@

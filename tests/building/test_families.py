@@ -69,6 +69,7 @@ def test_a_whole_qwen_from_a_saved_folder_is_guarded_to_the_sizes_it_saw(tmp_pat
     text = """model = './saved'
     dtype = 'float32'
     targets = ['transformer']
+    lora = false
     examples = [{ prompt = 'a', height = 64, width = 96, num_inference_steps = 2 }]"""
     assert build(tmp_path, text)[0].manifest.weights == "real"
 

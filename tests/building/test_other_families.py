@@ -79,7 +79,7 @@ def test_sd3_whose_last_block_differs_with_an_axis_whose_dependent_dims_are_foun
     examples = [lambda: model(*call(2, 4)), lambda: model(*call(2, 12))]
     axes = {"batch": {"dims": ["hidden_states[0]"], "range": [1, 4]}}
     result = aotpress.publish(
-        model, examples, name="sd3", to=tmp_path, targets=["transformer_blocks.*"], axes=axes
+        model, examples, name="sd3", to=tmp_path, targets=["transformer_blocks.*"], axes=axes, lora=False
     )
     assert [len(graph.modules) for graph in result.manifest.graphs] == [2, 1]
 
@@ -99,7 +99,7 @@ def test_dit_which_declares_no_blocks_and_returns_a_dataclass(tmp_path):
     def call():
         return randn(1, 4, 8, 8), *torch.randint(1000, (2, 1), device=DEVICE)
 
-    aotpress.publish(model, [lambda: model(*call())], name="dit", to=tmp_path)
+    aotpress.publish(model, [lambda: model(*call())], name="dit", to=tmp_path, lora=False)
     with torch.no_grad():
         expected = model(*(fresh := call()))
         precise = accuracy._float64_run(model, Call.bind(inspect.signature(model.forward), fresh, {}))
@@ -122,7 +122,7 @@ def test_cogvideox_which_does_not_trace_as_a_whole_gets_its_blocks_compiled(tmp_
         return randn(1, 2, 16, side, side), randn(1, 4, 8), randn(1)
 
     examples = [lambda: model(*call(4)), lambda: model(*call(12))]
-    assert aotpress.publish(model, examples, name="cog", to=tmp_path).error is None
+    assert aotpress.publish(model, examples, name="cog", to=tmp_path, lora=False).error is None
     with torch.no_grad():
         expected = model(*(between := call(8))).sample
         report = aotpress.load(model, tmp_path, strict=True)

@@ -62,7 +62,9 @@ def test_the_real_worker_builds_streams_and_reports_failures(tmp_path, toolkit):
     aotpress.from_config("tiny-flux", device="cpu").save_pretrained(tmp_path / "float32")
     wrong, fine, real = (tmp_path / f"{name}.toml" for name in ("wrong", "fine", "real"))
     wrong.write_text("extends = 'tiny-flux'\ntargets = ['transformer.blocks.*']\n[gpu]\nsize = 'xlarge'")
-    fine.write_text("extends = 'tiny-flux'\ntargets = ['transformer.single_transformer_blocks.*']")
+    fine.write_text(
+        "extends = 'tiny-flux'\nlora = false\ntargets = ['transformer.single_transformer_blocks.*']"
+    )
     real.write_text(
         "extends = 'tiny-flux'\nmodel = './float32'\ndtype = 'bf16'\nlora = false\n"
         "targets = ['transformer.norm_out']\naxes = {}"

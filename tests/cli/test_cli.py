@@ -5,31 +5,34 @@ import pytest
 from processes import SUPPORT, cli, printed_json, python
 
 
-def test_tiny_flux_goes_to_the_hub_and_comes_back_in_a_fresh_process(hub, call):
+def test_tiny_flux_goes_to_the_hub_and_comes_back_in_a_fresh_process(hub, call, tmp_path):
     def status():
-        return json.loads(call("list", "tiny-flux", "--to", "me/packages", "--json")[1])[0]["status"]
+        return json.loads(call("list", mine, "--to", "me/packages", "--json")[1])[0]["status"]
 
+    (mine := tmp_path / "mine.toml").write_text(
+        "extends = 'tiny-flux'\nlora = false\ntargets = ['transformer.single_transformer_blocks.*']"
+    )
     assert status() == "missing"
-    process = cli("build", "tiny-flux", "--to", "me/packages", "--json")
+    process = cli("build", mine, "--to", "me/packages", "--json")
     assert printed_json(process)[0]["status"] == "published"
     assert "maxdiff" in process.stderr
     assert status() == "published"
     assert len(hub.repos["me/packages"]) == 2  # its creation, and the package
     files = {path.split("/", 2)[-1] for path in hub.files("me/packages")}
     assert {"manifest.json", "config.toml", "build.log", "samples/eager.png", "samples/aoti.png"} <= files
-    assert len([file for file in files if file.endswith(".pt2")]) == 2
+    assert len([file for file in files if file.endswith(".pt2")]) == 1
 
     (written,) = (json.loads(data) for path, data in hub.files("me/packages").items() if "manifest" in path)
-    assert written["command"] == "aotpress build rebuild/tiny-flux.toml --force"
-    assert "rebuild/tiny-flux.toml" in files
+    assert written["command"] == "aotpress build rebuild/mine.toml --force"
+    assert "rebuild/mine.toml" in files
 
-    trip = printed_json(python(SUPPORT / "round_trip.py", "tiny-flux", "me/packages", '{"width": 48}'))
-    assert (trip["compiled_calls"], trip["eager_calls"]) == (16, 0)
+    trip = printed_json(python(SUPPORT / "round_trip.py", mine, "me/packages", '{"width": 48}'))
+    assert (trip["compiled_calls"], trip["eager_calls"]) == (8, 0)
     assert trip["maxdiff"] <= 1 < trip["contrast"]
 
-    code, out, _ = call("build", "tiny-flux", "--to", "me/packages", "--json")
+    code, out, _ = call("build", mine, "--to", "me/packages", "--json")
     assert (code, json.loads(out)[0]["status"]) == (0, "skipped")
-    code, out, _ = call("bench", "tiny-flux", "--to", "me/packages", "--contenders", "aotpress", "--json")
+    code, out, _ = call("bench", mine, "--to", "me/packages", "--contenders", "aotpress", "--json")
     eager, compiled = json.loads(out)
     assert (code, eager["contender"], compiled["contender"]) == (0, "eager", "aotpress")
     assert compiled["build_seconds"] is None  # it took the published package

@@ -50,8 +50,9 @@ def pipeline(model):
 
 
 def test_spaces_loads_it_with_the_snippet_on_the_card(hub):
-    whole = read_config("tiny-flux")
-    part = parse_config("extends = 'tiny-flux'\ntargets = ['transformer.norm_out']\naxes = {}", "part")
+    plain = "extends = 'tiny-flux'\nlora = false\n"
+    whole = parse_config(plain, "whole")
+    part = parse_config(f"{plain}targets = ['transformer.norm_out']\naxes = {{}}", "part")
     part = part.model_copy(
         update={"examples": (*part.examples[:1], {**part.examples[0], "height": 32, "width": 48})}
     )
@@ -62,8 +63,8 @@ def test_spaces_loads_it_with_the_snippet_on_the_card(hub):
     for probe in (
         ".0 in place",
         ".1 in place",
-        "image_tokens=16 resized",
-        "image_tokens=256 resized",
+        "image_tokens=16 text_tokens=2 resized",
+        "image_tokens=256 text_tokens=512 resized",
         "altered",
     ):
         # An error of zero would mean that eager had been compared with itself.

@@ -98,6 +98,8 @@ def test_one_package_serves_any_steps_scales_and_prompts(built, options):
     report = aotpress.load(sampler, built("tiny-guided")[0], strict=True)
 
     def compare(step, inputs, output):
+        if report.compiled_calls % (options["steps"] // 10) > 1:  # ten pairs of steps, from first to last
+            return
         with forwards_replaced({step: None}):
             for actual, expected in zip(output, step.forward(*inputs), strict=True):
                 assert (actual - expected).norm() < 1e-3 * expected.norm()

@@ -49,7 +49,7 @@ def variant_in(spec):
 
 
 def test_a_matrix_is_submitted_built_and_then_skipped(hub, call, tmp_path):
-    (tmp_path / "base.toml").write_text("extends = 'tiny-flux'\naxes = {}")
+    (tmp_path / "base.toml").write_text("extends = 'tiny-flux'\naxes = {}\nlora = false")
     (mine := tmp_path / "mine.toml").write_text("extends = 'base.toml'\ntargets = ['transformer.norm_out']")
     (elsewhere := tmp_path / "container").mkdir()
     built, failing, lock = threading.Event(), {"torch2.8.0-cpu-avx2"}, threading.Lock()

@@ -28,8 +28,9 @@ def in_a_fork(function):
     return json.loads(os.read(read, 9999) or "null")
 
 def serve():
+    before = report.compiled_calls  # with those of earlier forks
     torch.testing.assert_close(model(*call), expected)
-    return report.compiled_calls
+    return report.compiled_calls - before
 
 def without_room():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -55,7 +56,7 @@ def while_held(lock):
     return in_a_fork(serve)
 
 found = {each.__name__: in_a_fork(each) for each in (without_room, without_tracing)}
-locks = (aotpress.serving.guard._counting, runtime._opening, traces._tracing)
+locks = (aotpress.serving.report._counting, runtime._opening, traces.tracing_lock)
 found["while_held"] = list(map(while_held, locks))
 folders = [in_a_fork(unpacked_to) for _ in range(3)]
 folders += [unpacked_to(), in_a_fork(lambda: serve() and "/")]
