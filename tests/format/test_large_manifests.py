@@ -39,15 +39,19 @@ def test_eleven_axes(tmp_path):
 
 def test_1200_examples_replace_the_published_package_whole(hub):
     def publish(count):
-        examples = [lambda tokens=tokens: model(*toys.inputs(tokens)) for tokens in range(4, 4 + count)]
-        return aotpress.publish(model, examples, name="toy", to="me/aoti", targets=["blocks.0"])
+        examples = [partial(run, size) for size in range(4, 4 + count)]
+        return aotpress.publish(model, examples, name="toy", to="me/aoti")
 
-    model = toys.stack()
+    def run(size):
+        return model(torch.randn(size, device=toys.DEVICE))
+
+    model = Lengths()
     publish(2)
-    assert publish(1200).status == "published"
+    result = publish(1200)
+    assert (result.status, len(result.manifest.graphs[0].checks) <= 2) == ("published", True)
     report = aotpress.load(model, "me/aoti", strict=True)
-    model(*toys.inputs(1100))
-    assert report.compiled_calls == 3
+    run(1100)
+    assert report.compiled_calls == 1
 
 
 def test_a_manifest_that_is_too_large_all_the_same_leaves_the_published_package(hub, toy_package, tmp_path):
