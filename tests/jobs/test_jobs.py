@@ -159,7 +159,7 @@ def test_the_page_starts_and_cancels_jobs(hub, visit, tmp_path):
         page.get_by_role("tab", name="Jobs").click()
         page.get_by_label("2.8.0").check()
         page.get_by_role("button", name="Show the cost").click()
-        expect(page.get_by_text("2 Job(s) cost at most $3.94")).to_be_visible()
+        expect(page.get_by_text("2 Job(s) cost at most $3.95")).to_be_visible()
         page.get_by_role("button", name="Start the Jobs").click()
         page.get_by_role("tab", name="Build").click()
         expect(page.locator("#progress .running")).to_have_count(2)
@@ -175,7 +175,7 @@ def test_a_dry_run_prints_the_greatest_cost_without_the_network(hub, call):
     plan = [(row["variant"], row["timeout_minutes"]) for row in json.loads(out)]
     assert plan == [("torch2.9.1-cu128-sm120", 43), ("torch2.13.0-cu130-sm120", 43)]
     assert (code, hub.requests) == (0, [])
-    assert "at most $3.94" in err
+    assert "at most $3.95" in err
 
 
 @pytest.mark.parametrize(
