@@ -31,6 +31,7 @@ def test_what_fails_beforehand_costs_no_gpu_call_and_no_commit(hub, call, monkey
 
 @pytest.mark.cuda
 def test_each_check_notices_a_wrong_result(monkeypatch):
+    from aotpress.compiler.attention import kernel
     from aotpress.compiler.passes import kernels
     from aotpress.serving.guard import Guard
 
@@ -41,6 +42,7 @@ def test_each_check_notices_a_wrong_result(monkeypatch):
     spoil(kernels, "rms_norm_rotary", lambda x: 1.02 * x)
     spoil(kernels, "add_lora", lambda x: 1.02 * x)
     spoil(kernels, "quantize_fp8_per_token", lambda pair: (pair[0], 1.1 * pair[1]))
+    spoil(kernel, "attention", lambda x: 1.02 * x)
     spoil(torch, "_scaled_mm", lambda x: 1.1 * x)
     spoil(F, "scaled_dot_product_attention", lambda x: 1.02 * x)
     spoil(Guard, "__call__", lambda x: 1.02 * x)

@@ -53,7 +53,11 @@ def family_axes(model: Any, calls: Sequence[Call]) -> dict[str, Axis]:
         and spec.get("class") in classes
     ]
     closest = min(same_family, key=lambda config: config.pipeline != type(model).__name__, default=None)
-    return _fitted(closest.axes if closest else {}, calls)
+    return (
+        _fitted({name: each for name, each in closest.axes.items() if not each.targets}, calls)
+        if closest
+        else {}
+    )
 
 
 def _fitted(axes: Mapping[str, Axis], calls: Sequence[Call]) -> dict[str, Axis]:

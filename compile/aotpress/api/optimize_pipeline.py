@@ -115,7 +115,9 @@ class _Optimizer:
 
     def _is_wanted(self, manifest: Manifest) -> bool:
         schemes = set(manifest.quantization.values()) - {NONE}
-        return schemes == set(self.config.quantize.values()) and not manifest.failures
+        return schemes == set(self.config.quantize.values()) and not (
+            manifest.failures or manifest.quantizes_attention
+        )
 
     def _build(self, force: bool, log: Log) -> Patcher:
         if self.store is not None:

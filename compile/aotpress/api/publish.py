@@ -42,19 +42,21 @@ def publish(
     private: bool = False,
     passes: bool | dict[str, bool] = True,
     lora: bool | None = None,
+    attention: str = "full",
+    auxiliary: Sequence[str] = (),
 ) -> Result:
     """Compile `model`, a pipeline or a module, verify it and publish it. The model is left as it was.
 
     Each example is a function without arguments that runs the model once. Sizes that differ between
-    examples become dynamic. `targets`, `quantize`, `axes`, `gate`, `passes` and `lora` are as in a
-    config. A failure raises BuildError.
+    examples become dynamic. `targets`, `quantize`, `axes`, `gate`, `passes`, `lora`, `attention` and
+    `auxiliary` are as in a config. A failure raises BuildError.
     """
     if callable(examples) or not examples or not all(map(callable, examples)):
         raise ConfigError(
             "`examples` must be a list of functions without arguments, like [lambda: model(x)]."
         )
     settings = {"name": name, "targets": targets, "quantize": quantize, "axes": axes, "gate": gate}
-    settings |= {"passes": passes, "lora": lora}
+    settings |= {"passes": passes, "lora": lora, "attention": attention, "auxiliary": auxiliary}
     config = validated({key: value for key, value in settings.items() if value is not None}, "publish")
     store, workload, log = open_store(to, token, private), LiveWorkload(model, examples), Log(name, to_logger)
     with as_build_errors(name):

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from ..core.calls import Call, split_output
+from ..core.calls import Call
+from ..core.outputs import split_output
 from ..core.timing import milliseconds
 from ..quantization import is_quantized
 from ..serving.candidate import Candidate

@@ -15,14 +15,15 @@ from ..compiler.inductor import start_workers
 from ..compiler.lora_inputs import lora_targets
 from ..compiler.precision import Precision, quantized
 from ..compiler.stock_format import StockFormat
-from ..compiler.targets import block_lists, find_targets
+from ..compiler.targets import block_lists, find, find_auxiliary, find_targets
 from ..compiler.verify import Verifier
 from ..config import Config, suggestion
 from ..core.lora import lora_removed
+from ..core.modules import named_modules
 from ..environment import Environment
 from ..errors import BuildError, ConfigError
 from ..events import Log
-from ..format.graph import Graph
+from ..format.graph import Graph, speedup
 from ..format.manifest import BuildKey, Manifest, Package, Samples, VerifiedPackage, abridged
 from ..quantization.apply import require_support
 from ..serving.loader import unpatched
@@ -100,6 +101,9 @@ class Compilation:
         self._folder = folder
         self._log = log
 
+        if build_key.stock_format and config.auxiliary:
+            log.info("the stock format has no place for `auxiliary` modules, so they are left out")
+            config = config.model_copy(update={"auxiliary": ()})
         self._start(config)
         may_retry = not (self._compiler.is_building or config.targets or config.axes)
         if may_retry and (blocks := block_lists(workload.model)):
@@ -120,7 +124,7 @@ class Compilation:
         verified = list(map(verifier.verify, compiler.finish()))
         _require_outputs(self._config, verified)
         with log.stage("time the graphs"):
-            graphs = tuple(map(verifier.measure, verified))
+            graphs = self._without_slower_auxiliary(list(map(verifier.measure, verified)))
 
         compiled = Package(
             name=empty.name,
@@ -144,6 +148,19 @@ class Compilation:
             log.warning(f"this package is slower than eager on {self._environment.hardware}")
         return package
 
+    def _without_slower_auxiliary(self, graphs: Sequence[Graph]) -> tuple[Graph, ...]:
+        """A module keeps all its graphs or none, since its calls follow on each other."""
+        slower = set[str]()
+        for modules in dict.fromkeys(graph.modules for graph in graphs if graph.auxiliary):
+            own = [graph for graph in graphs if graph.modules == modules]
+            is_kept = (gain := speedup(own) or 0) > 1
+            self._log.info(f"{modules[0]} is {'kept' if is_kept else 'left to eager'}, at {gain:.2f}x")
+            for graph in () if is_kept else own:
+                slower.add(graph.name)
+                for file in (*graph.binaries, graph.structure_file):
+                    (self._folder / file).unlink()
+        return tuple(graph for graph in graphs if graph.name not in slower)
+
     def _start(self, config: Config) -> None:
         workload, log = self._workload, self._log
         compiler = Compiler(
@@ -157,19 +174,22 @@ class Compilation:
                 workload.model, workload.examples, compiler.passes, compiler.options, config.gate, log
             )
             stock.require_supported(traced)
-        compiler.start(traced)
+        compiler.start(traced, find_auxiliary(workload.model, config))
         self._compiler, self._traced, self._stock = compiler, traced, stock
 
 
 def capture_calls(workload: Workload, config: Config, seed: int, like: Capture | None = None) -> Capture:
     """The calls that the examples make to the config's targets."""
-    found = capture(find_targets(workload.model, config.targets), workload.examples(seed), like)
+    targets = find_targets(workload.model, config.targets) | find_auxiliary(workload.model, config)
+    found = capture(targets, workload.examples(seed), like)
     if not found.groups and not found.unsupported:
         raise BuildError(
             "The examples never call a target. Check `targets`, and that each example runs the model."
         )
-    calls = [record.call for record in found.records]
     for name, axis in config.axes.items():
+        if axis.targets:
+            find(axis.targets, named_modules(workload.model), f"The `targets` of the axis `{name}`")
+        calls = [record.call for record in found.records if name in config.axes_of(record.path)]
         if calls and not axis.optional and not any(declared_dims(call, axis) for call in calls):
             tensors = ", ".join(dict.fromkeys(path for call in calls for path in call.tensors))
             raise ConfigError(f"The axis `{name}` is in no call: {axis.dims[0]} is not a dim of {tensors}.")

@@ -8,12 +8,12 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from .. import quantization
 from ..compiler import passes
 from ..environment import Environment, on_zerogpu
 from ..errors import ConfigError, SetupError
 from ..events import Log
 from ..format.manifest import BuildKey
-from ..quantization import schemes_in
 from . import doctor
 from .estimate import CAPS, NO_TOKEN_HINT, Account, Estimate
 
@@ -133,7 +133,7 @@ def checked_source(
 
 def _options(config: Config, build_key: BuildKey) -> None:
     passes.require_known(config.passes)
-    if build_key.stock_format and config.quantize:
+    if build_key.stock_format and config.is_quantized:
         raise ConfigError("The stock loader does not quantise. Leave out --stock, and use `aotpress.load`.")
     if build_key.stock_format and config.guided:
         raise ConfigError("The stock format is for diffusers pipelines. Leave out --stock.")
@@ -147,9 +147,11 @@ def _hardware(config: Config, machine: Machine, needs: Requirements) -> None:
             f"{config.name} is quantised, which needs torch 2.10 or newer, not {environment.torch}. "
             "Use a newer torch, or a config without `quantize`."
         )
-    for scheme in schemes_in(config.quantize):
+    for scheme in quantization.schemes_in(config.quantize):
         if not scheme.runs_on(environment):
             raise SetupError(f"{config.name} is in {scheme.label}. {scheme.requirement}, {found}")
+    if config.attention == "8bit" and not (fp8 := quantization.scheme("fp8")).runs_on(environment):
+        raise SetupError(f"{config.name} has 8-bit attention, partly in FP8. {fp8.requirement}, {found}")
     if needs.dtype == "bfloat16" and not environment.has_bfloat16:
         raise SetupError(f"{config.name} is in bfloat16. Inductor compiles that for sm80 or newer, {found}")
 

@@ -30,7 +30,8 @@ class State:
         from ..compiler.passes.base import PassContext  # imports torch
 
         has_lora = any(graph.lora_sha256 for graph in built.graphs)
-        context = PassContext(built.environment, frozenset(built.quantization.values()), has_lora)
+        attention = max((graph.quantized_attention for graph in built.graphs), default=())
+        context = PassContext(built.environment, frozenset(built.quantization.values()), has_lora, attention)
         newer = [
             name
             for name, each in switched_on(switches).items()

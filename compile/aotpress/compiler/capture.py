@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..core.accuracy import without_tf32
-from ..core.calls import Call, split_output
+from ..core.calls import Call
 from ..core.forward import ForwardWrapper, forwards_replaced, original_forward
+from ..core.outputs import split_output
 from ..core.structure import Structure
 from ..errors import GuardError
 
@@ -28,7 +29,7 @@ class CapturedCall:
     module: nn.Module
     call: Call
     outputs: dict[str, Tensor] = field(default_factory=dict)
-    """What it returned then."""
+    """What it returned then. The state that it assigned is not kept, since that may be gigabytes."""
 
     @property
     def shapes(self) -> Hashable:

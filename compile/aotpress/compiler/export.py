@@ -19,20 +19,22 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ..core.accuracy import without_tf32
-from ..core.calls import Call, split_output
+from ..core.calls import Call
 from ..core.forward import forwards_replaced, original_forward
+from ..core.outputs import is_state, split_output
 from ..core.structure import Structure
 from ..core.weights import Weights
 from ..environment import Environment
 from ..errors import BuildError
 from ..format.signature import NOTHING, Output, Signature, TensorSpec
+from ..quantization import names_for
 from ..tracing.errors import located
 from ..tracing.sizes import written
 from .behaviour import Behaviour
 from .dynamic_shapes import DimRef, DynamicDim
 from .inductor import generate
 from .lora_inputs import example_inputs, lora_applied
-from .passes import Passes
+from .passes import Passes, applicable
 from .passes.base import PassContext
 from .passes.manager import PassManager
 from .substitution import Substitution, factors_substituted
@@ -53,6 +55,8 @@ class TracedModule:
     """For each pass that applies, how many operations it replaced."""
     weights: dict[str, Tensor]
     """Those that the module's code uses, wherever it keeps them."""
+    channels_last: tuple[str, ...]
+    """The arguments that it takes in that layout."""
     factors: tuple[float, ...]
     """The numbers that it takes as inputs, as they are now."""
 
@@ -64,6 +68,7 @@ class TracedModule:
         passes: Passes,
         environment: Environment,
         unread: Collection[str],
+        quantized_attention: tuple[int, ...] = (),
         has_lora: bool = False,
     ) -> None:
         behaviour = Behaviour.of(module, call, environment.device)
@@ -71,7 +76,7 @@ class TracedModule:
         self.factors = behaviour.trace.factors
         self.has_layers = bool(behaviour.layers) and type(module) is not nn.Linear
         self.with_lora = functools.partial(
-            TracedModule, module, call, dims, passes, environment, unread, True
+            TracedModule, module, call, dims, passes, environment, unread, quantized_attention, True
         )
         self.checks_values = environment.device == "cpu"
         self.call = call
@@ -80,8 +85,13 @@ class TracedModule:
         self._environment = environment
         bindings, used = Structure.of(module).bindings, Weights(self.weights)
         paths = sorted(call.signature(unread).inputs)
-        context, layers = PassContext.of(environment, used.quantized, has_lora), behaviour.layers * has_lora
+        context = PassContext(environment, names_for(used.quantized), has_lora, quantized_attention)
+        layers = behaviour.layers * has_lora
         outside = set(map(id, used.tensors.values())) - set(map(id, bindings.tensors))
+
+        has_channels_last = "channels_last" in applicable(passes, context)
+        carried = (path for path in call.contained() if path in paths and call.tensors[path].ndim == 5)
+        self.channels_last = tuple(carried) if has_channels_last else ()
 
         def function(weights: _Tensors, arguments: _Tensors, factors: _Tensors, lora: _Tensors) -> _Tensors:
             given = dict(zip(map(id, used.tensors.values()), weights, strict=True))
@@ -97,11 +107,15 @@ class TracedModule:
                 )
             self.matches = manager.matches
             self.output, tensors = split_output(result)
+            if has_channels_last:  # the next call takes the state as this one leaves it
+                tensors |= {path: _channels_last(each) for path, each in tensors.items() if is_state(path)}
             flag = [torch.ones((), dtype=torch.bool, device="cpu")] if self.checks_values else []
             return *tensors.values(), *flag
 
         inputs = _separate([*used.tensors.values(), *(call.tensors[path] for path in paths)])
         count, autograd = len(used.tensors), behaviour.trace.options.autograd
+        for index in map(paths.index, self.channels_last):
+            inputs[count + index] = _channels_last(inputs[count + index])
         device = next((each.device for each in inputs if not each.is_cpu), "cpu")
         factors = [torch.full((), each, dtype=torch.float32, device=device) for each in self.factors]
         lora, ranks = example_inputs(layers)
@@ -300,6 +314,10 @@ def _unrolled(function: Callable[..., _Tensors], arguments: tuple[Any, ...]) -> 
     return graph
 
 
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last_3d) if tensor.ndim == 5 else tensor
+
+
 def _separate(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Contiguous, and each with memory of its own: tracing wires two inputs that share it into one."""
     seen: set[int] = set()
@@ -340,7 +358,7 @@ def _tracing() -> Iterator[None]:
 
 
 def _is_linear(expression: sympy.Expr, symbol: sympy.Symbol) -> bool:
-    return bool(expression.is_polynomial() and sympy.degree(expression, symbol) == 1)
+    return bool(expression.is_polynomial(symbol) and sympy.degree(expression, symbol) == 1)
 
 
 def _solved(

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from ..config import Config
 from ..core.calls import Call, describe_tensor
@@ -28,11 +27,12 @@ from ..format.signature import Signature
 from ..serving.candidate import Candidate
 from ..serving.guard import bare_guard
 from ..serving.runtime import Binary
-from . import attention
+from .attention import choice
+from .axes import exported_with_axes
 from .behaviour import Behaviour, recorded_operations, untied
 from .capture import CallGroup, Capture, CapturedCall
-from .dynamic_shapes import corners, dynamic_dims, traceable, with_dependent_dims
-from .export import FixedAxisError, TracedModule
+from .dynamic_shapes import corners
+from .export import TracedModule
 from .inductor import MAX_AUTOTUNE, inductor_options
 from .passes import require_known, switched_on
 from .per_sample import BatchAxis
@@ -79,7 +79,7 @@ class Compiler:
         self._pending: list[_PendingGraph] = []
         self._folder = folder
         self._environment = environment
-        self._axes = config.axes
+        self._config = config
         self._log = log
 
     @property
@@ -90,17 +90,20 @@ class Compiler:
         if not self._pending:
             raise self._nothing_compiled()
 
-    def start(self, capture: Capture) -> None:
+    def start(self, capture: Capture, auxiliary: Collection[str]) -> None:
         """Does all that needs the GPU. The C++ goes on building in the background."""
         for path, why in capture.unsupported.items():
             self.failures.append(self._log.failure(BuildError(why), path or "The model"))
-        for group in joined(capture.groups.values(), self._environment.device):
-            with self._isolating_failures(group.module_class, next(iter(group.paths))):
-                self._start(group)
+        groups = joined(capture.groups.values(), self._environment.device)
+        for is_auxiliary in (False, True):
+            for group in groups if self._pending or not is_auxiliary else ():
+                if all(path in auxiliary for path in group.paths) == is_auxiliary:
+                    with self._isolating_failures(group.module_class, next(iter(group.paths))):
+                        self._start(group, is_auxiliary)
 
     def finish(self) -> Iterator[CompiledGraph]:
         """Each as soon as its C++ is built, so that the gate runs while that of the others still builds."""
-        failures = len(self.failures)
+        has_target = False
         for pending in self._pending:
             finished = []
             with (
@@ -108,8 +111,9 @@ class Compiler:
                 self._isolating_failures(pending.graph.module_class, pending.graph.modules[0]),
             ):
                 finished.append(self._finish(pending))
+            has_target |= any(not each.auxiliary for each in finished)
             yield from finished
-        if len(self.failures) - failures == len(self._pending):
+        if not has_target:
             raise self._nothing_compiled()
 
     def _nothing_compiled(self) -> BuildError:
@@ -122,12 +126,13 @@ class Compiler:
         except Exception as error:  # noqa: BLE001  Export and Inductor raise anything.
             self.failures.append(self._log.failure(error, f"{module_class} at {path or 'the top'}"))
 
-    def _start(self, group: CallGroup) -> None:
+    def _start(self, group: CallGroup, is_auxiliary: bool) -> None:
         """One graph, unless the model's code takes different paths for different sizes."""
         waiting = group.records
         require_pure(waiting[0].module, waiting[0].call)
         while waiting:
-            pending = self._compile(group, waiting)
+            alike = [each for each in waiting if _unit_dims(each.call) == _unit_dims(waiting[0].call)]
+            pending = self._compile(group, alike, is_auxiliary)
             signature = pending.graph.signature
             left = [record for record in waiting if not accepts(signature, record.call)]
             if len(left) == len(waiting):
@@ -145,16 +150,35 @@ class Compiler:
                     f"{pending.graph.name} does not hold for every size seen, so another graph follows"
                 )
 
-    def _compile(self, group: CallGroup, records: Sequence[CapturedCall]) -> _PendingGraph:
+    def _compile(
+        self, group: CallGroup, records: Sequence[CapturedCall], is_auxiliary: bool
+    ) -> _PendingGraph:
         name = self._unused_name(group.module_class)
         module, calls = records[0].module, [record.call for record in records]
-        device, files, batch = self._environment.device, {}, BatchAxis.of(records, self._axes)
+        axes = self._config.axes_of(records[0].path)
+        device, files, batch = self._environment.device, {}, BatchAxis.of(records, axes)
         exported_calls = list(map(batch.first_sample, calls)) if batch else calls
         autograd = Behaviour.of(module, calls[0], device).trace.options.autograd
-        backend = attention.fastest(module, exported_calls[0], autograd)
-        with untied(module), attention.preferring(backend):
+        may_quantize = self._config.attention == "8bit" and "quantized_attention" in self.passes
+        attention = choice.fastest(
+            module,
+            exported_calls[0],
+            autograd,
+            may_quantize and not is_auxiliary,
+            self._environment,
+            self._log,
+        )
+        trace = partial(
+            TracedModule,
+            module,
+            passes=self.passes,
+            environment=self._environment,
+            unread=group.unread,
+            quantized_attention=attention.quantized,
+        )
+        with untied(module), choice.preferring(attention.backend):
             with self._log.stage(f"export {name}"):
-                traced = self._export(module, exported_calls, group.unread, autograd)
+                traced = exported_with_axes(trace, exported_calls, axes, group.unread, autograd)
             counts = ", ".join(f"{each} {count}" for each, count in traced.matches.items())
             self._log.info(f"{name}: matches by pass: {counts}" if counts else f"{name}: no pass is applied")
             for suffix, options in self._variants.items():
@@ -182,6 +206,8 @@ class Compiler:
             fingerprint=structure.fingerprint.digest,
             unquantized_fingerprint=structure.fingerprint.unquantized_digest,
             host_weights=tuple(on_host) if self._environment.cuda else (),
+            channels_last=traced.channels_last,
+            auxiliary=is_auxiliary,
             code=group.code,
             signature=signature,
             output=traced.output,
@@ -190,7 +216,8 @@ class Compiler:
             weight_layout=weights.layout,
             largest_weight=None if largest is None else describe_tensor(largest),
             checks_values=traced.checks_values,
-            attention=backend,
+            attention=attention.backend,
+            quantized_attention=attention.quantized,
             matches=traced.matches,
             lora_matches=lora_matches,
             factor_count=len(traced.factors),
@@ -268,39 +295,16 @@ class Compiler:
         )
         return faster
 
-    def _export(
-        self, module: nn.Module, calls: Sequence[Call], unread: Collection[str], autograd: bool
-    ) -> TracedModule:
-        trace = partial(
-            TracedModule, module, passes=self.passes, environment=self._environment, unread=unread
-        )
-        dims = dynamic_dims(calls, self._axes, unread)
-        declared = [each.ref for each in dims if each.declared]
-        if autograd:
-            if declared:
-                raise BuildError("it runs autograd, which is traced at fixed sizes. Remove `axes`.")
-            return trace(calls[0], ())
-
-        call = traceable(calls, dims)
-        traced = trace(call, dims)
-        try:
-            traced.signature()
-        except FixedAxisError:
-            # As a rule, some other dim has to change with the axis. Leaving all of them free shows which.
-            everywhere = [
-                (path, dim)
-                for path, each in call.signature(unread).inputs.items()
-                for dim in range(len(each.shape))
-            ]
-            free = trace(call, with_dependent_dims(dims, call, everywhere))
-            free.signature()
-            traced = trace(call, with_dependent_dims(dims, call, free.tied_to(declared)))
-        return traced
-
     def _unused_name(self, module_class: str) -> str:
         stem = graph_stem(module_class)
         same_class = sum(each.graph.name.partition("-")[0] == stem for each in self._pending)
         return f"{stem}-{same_class + 1}" if same_class else stem
+
+
+def _unit_dims(call: Call) -> list[tuple[str, int]]:
+    """Where carried state has one entry, as a cache has after one frame. No dynamic dim covers that."""
+    shapes = ((path, call.tensors[path].shape) for path in call.contained())
+    return [(path, dim) for path, shape in shapes for dim in range(1, len(shape)) if shape[dim] == 1]
 
 
 def _traced_sizes(signature: Signature, exported: Call, calls: Sequence[Call]) -> list[dict[str, int]]:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.calls import split_output
 from ..core.forward import original_forward
+from ..core.outputs import split_output
 from ..core.structure import Structure
 from ..errors import GateError
 from ..format.graph import CompiledGraph

@@ -5,15 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..core.calls import Call, split_output
+from ..core.calls import Call
 from ..core.forward import original_forward
+from ..core.outputs import split_output
 from ..core.structure import Structure
 from ..errors import BuildError
 from ..format.signature import first_difference
 
 
 def require_pure(module: nn.Module, call: Call) -> None:
-    """A graph returns tensors and does nothing else, so neither may the module."""
+    """A graph returns tensors, and assigns to the items of its arguments. The module may do no more."""
     before, copy, draws = Structure.of(module), call.mapped(torch.clone), _random_state()
     versions = _versions(before)
     with torch.no_grad():

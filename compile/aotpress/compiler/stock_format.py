@@ -26,7 +26,7 @@ from ..errors import BuildError, GateError, summary
 from ..events import Log
 from ..format.graph import Check, CompiledGraph, summarised
 from ..format.manifest import STOCK, Package, Stock, StockLoader
-from . import attention
+from .attention.choice import preferring
 from .capture import Capture, CapturedCall, Example, first_call
 from .export import compile_bound
 from .passes import Passes
@@ -80,6 +80,10 @@ class StockFormat:
         loader, folders = _layout(self.model, package)
         checks: list[Check] = []
         for graph in package.graphs:
+            if graph.output.kind == "stateful":
+                raise _refusal(
+                    f"{graph.module_class} carries state in an argument, which it would not assign"
+                )
             with (
                 tempfile.TemporaryDirectory() as scratch,
                 self.log.stage(f"make {graph.name} in the stock format"),
@@ -105,7 +109,7 @@ class StockFormat:
             ]
             for path, tensor in _bound(module, args, kwargs).tensors.items()
         }
-        with attention.preferring(graph.attention):
+        with preferring(graph.attention):
             options = {**self.inductor_options, **_UNBOUND}
             compile_bound(
                 module, (args, kwargs), dims, self.passes, file, package.environment, options

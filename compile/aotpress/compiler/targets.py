@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..config import suggestion
+from ..config import Config, suggestion
 from ..core.modules import components, named_modules
 from ..errors import ConfigError
 from ..format.paths import path_matches, with_wildcards
@@ -25,6 +25,16 @@ def find_targets(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Mod
     # A graph includes all that is inside its module.
     outermost = {path for path in paths if not any(_contains(other, path) for other in paths)}
     return {path: module for path, module in modules.items() if path in outermost}
+
+
+def find_auxiliary(model: Any, config: Config) -> dict[str, nn.Module]:
+    """Without those that overlap a target, as inherited ones may."""
+    targets = find_targets(model, config.targets)
+    return {
+        path: module
+        for path, module in find_targets(model, config.auxiliary).items()
+        if not any(path == each or _contains(path, each) or _contains(each, path) for each in targets)
+    }
 
 
 def block_lists(model: Any) -> tuple[str, ...]:

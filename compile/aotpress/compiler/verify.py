@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from torch import nn
 from ..config import Gate
 from ..core.accuracy import compare, distance
 from ..core.forward import original_forward
+from ..core.outputs import is_state
 from ..core.timing import milliseconds
 from ..errors import GateError, GuardError, LoadError
 from ..events import Log
@@ -25,6 +28,7 @@ from ..quantization.apply import Originals, swap, unquantized
 from ..serving.loader import unload
 from ..serving.patcher import Patcher
 from ..serving.report import Report
+from .attention.checks import kernel_checks, rounding
 from .capture import Capture, CapturedCall
 from .graphs import accepts
 from .probes import Probe, probes
@@ -47,11 +51,13 @@ class Verifier:
         """`graph` with its checks. Raises GateError if one fails."""
         with self.log.stage(f"verify {graph.name}"):
             alone, plain = self._alone(graph), list(probes(graph, self._records(graph)))
+            attention_checks = self._attention_checks(graph, plain[0])
             checks = self._checks(plain, alone)
             lora_checks = self._lora_checks(plain, alone) if graph.lora_sha256 else []
         return Graph(
             **{name: getattr(graph, name) for name in CompiledGraph.model_fields},
             checks=summarised(checks),
+            attention_checks=summarised(attention_checks),
             lora_checks=summarised(lora_checks),
         )
 
@@ -76,6 +82,11 @@ class Verifier:
         alike = groupby(some, key=lambda probe: (probe.record.module, probe.alter_weights))
         found = (check for _, each in alike for check in _run(list(each), alone, self.folder))
         return list(enforce_bounds(alone.graphs[0].name, found, self.bounds, self.log))
+
+    def _attention_checks(self, graph: CompiledGraph, probe: Probe) -> list[Check]:
+        calls, environment = graph.quantized_attention, self.package.environment
+        found = kernel_checks(calls, probe, environment) if calls else ()
+        return list(enforce_bounds(graph.name, found, Gate(), self.log))
 
     def _lora_checks(self, plain: Sequence[Probe], alone: Package) -> list[Check]:
         def compiled(record: CapturedCall) -> Any:
@@ -105,12 +116,17 @@ class Verifier:
         return before, after
 
     def _quantization_error(self, graph: CompiledGraph, record: CapturedCall) -> float | None:
-        if not (originals := self._originals(record.module)):
+        if not ((originals := self._originals(record.module)) or graph.quantized_attention):
             return None
         outputs = record.call.run(record.module.forward)
         with unquantized(originals):
             error = distance(record.module, record.call, outputs)
         self.log.info(f"{graph.name}: error {error:.2e} against the unquantised module")
+        if error > (bound := self.bounds.quantization_error or math.inf):
+            raise GateError(
+                f"{graph.name} has an error of {error:.2e} against the unquantised module, above "
+                f"`gate.quantization_error` ({bound:.2e}). Nothing was published. Quantise fewer layers."
+            )
         return error
 
     def _originals(self, module: nn.Module) -> Originals:
@@ -119,11 +135,17 @@ class Verifier:
 
 
 def enforce_bounds(name: str, checks: Iterable[Check], bounds: Gate, log: Log) -> Iterator[Check]:
-    for check in map(bounds.tightened, checks):
-        log.info(f"{name} on {check}")
-        if not check.passed:
-            raise GateError(f"{name} does not match eager on {check}. Nothing was published.")
-        yield check
+    """Of the tensors of carried state, which may be dozens, the log gets the one nearest to its bound."""
+    for _, group in groupby(map(bounds.tightened, checks), key=attrgetter("probe")):
+        of_probe = list(group)
+        state = (each for each in of_probe if is_state(each.output))
+        worst = max(state, key=attrgetter("share_of_bound"), default=None)
+        for check in of_probe:
+            if check is worst or not (check.passed and is_state(check.output)):
+                log.info(f"{name} on {check}")
+            if not check.passed:
+                raise GateError(f"{name} does not match eager on {check}. Nothing was published.")
+            yield check
 
 
 @contextmanager
@@ -151,11 +173,12 @@ def _records(graph: CompiledGraph, capture: Capture, last: bool) -> list[Capture
 def _run(alike: Sequence[Probe], package: Package, folder: Path) -> list[Check]:
     """Probes of one module with the same weights. They share a load, since each load traces the module."""
     module, name, checks = alike[0].record.module, package.graphs[0].name, []
+    precision = rounding(package.graphs[0].quantized_attention)
     try:
         with alike[0].weights(), loaded(module, package, folder, strict=True) as report:
             for count, probe in enumerate(alike, 1):
                 record = probe.record
-                checks += compare(probe.label, module, record.call, module.forward, record.outputs)
+                checks += compare(probe.label, module, record.call, module.forward, record.outputs, precision)
                 if report.compiled_calls != count:
                     raise GateError(f"it did not run on {probe.label}, so it is not verified")
     except (LoadError, GuardError, GateError) as error:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from .. import quantization
 from ..core.accuracy import in_float32, without_tf32
-from ..core.calls import split_output
 from ..core.forward import original_forward
 from ..core.lora import copied, lora_slots
+from ..core.outputs import split_output
 from ..format.graph import Check
 from .capture import CapturedCall
 from .probes import Probe

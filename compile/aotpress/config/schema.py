@@ -29,6 +29,7 @@ from ..errors import ConfigError
 from ..events import redact
 from ..format.graph import Check
 from ..format.manifest import BuildKey, Weights, digest
+from ..format.paths import path_matches
 from ..format.record import Name
 from ..hub.links import is_folder, parse_repo
 from ..quantization import NONE, SCHEMES
@@ -36,7 +37,7 @@ from ..quantization import NONE, SCHEMES
 _DIM = re.compile(r"(?P<argument>[\w.*]+)\[(?P<dim>-?\d+)\]")
 _SPELLINGS = {
     **{"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16"},
-    **{"fp32": "float32", "f32": "float32", "float": "float32", "float8": "fp8"},
+    **{"fp32": "float32", "f32": "float32", "float": "float32", "float8": "fp8", "8-bit": "8bit"},
 }
 
 
@@ -118,6 +119,8 @@ class Axis(_Table):
     dims: tuple[str, ...] = Field(min_length=1)
     """Like `hidden_states[1]`. The first has the axis's size; the others only vary with it."""
     range: tuple[int, int]
+    targets: tuple[str, ...] = ()
+    """The only ones that have it, for dims whose names other targets use too."""
     per_sample: bool = False
     """For a batch axis: the graph is built for one sample, and called once for each."""
     optional: bool = False
@@ -148,11 +151,15 @@ class Axis(_Table):
 
 
 class Gate(_Table):
-    """Bounds on top of the usual one. Neither can loosen it."""
+    """Bounds on top of the usual one. None can loosen it."""
 
     error: PositiveFloat | None = None
     maxdiff: dict[str, PositiveFloat] = {}
     """By output. `*` stands for all of them."""
+    quantization_error: PositiveFloat | None = None
+    """Of a graph against the unquantised module."""
+    psnr: PositiveFloat | None = None
+    """The least that the AOTI sample must have against the unquantised eager one, in decibels."""
 
     @field_validator("maxdiff", mode="before")
     @classmethod
@@ -220,8 +227,12 @@ class Config(_Checkpoint):
     guided: Guided | None = None
     video: Video | None = None
     targets: tuple[str, ...] | None = Field(None, min_length=1)
+    auxiliary: tuple[str, ...] = ()
+    """More modules to compile, such as a VAE's. A package has their graphs only if those measure faster."""
     quantize: dict[str, _Scheme] = {}
     """By module path. `targets` stands for the targets."""
+    attention: Annotated[Literal["full", "8bit"], BeforeValidator(_canonical)] = "full"
+    """With `8bit`, the targets' attention runs in 8 bits wherever that measures faster."""
     examples: tuple[Arguments, ...] = ()
     """Calls of the pipeline. The first is also the sample, and the size that kernels are tuned for."""
     capture_steps: PositiveInt = 2
@@ -250,8 +261,10 @@ class Config(_Checkpoint):
     @field_validator("axes")
     @classmethod
     def _has_one_batch(cls, axes: dict[str, Axis]) -> dict[str, Axis]:
-        if len(names := [name for name, axis in axes.items() if axis.per_sample]) > 1:
-            raise ValueError(f"{' and '.join(names)} have `per_sample`. Keep it on the batch axis alone.")
+        batches = {name: axis.targets for name, axis in axes.items() if axis.per_sample}
+        for targets in batches.values():
+            if len(names := [name for name, each in batches.items() if each == targets]) > 1:
+                raise ValueError(f"{' and '.join(names)} have `per_sample`. Keep it on the batch axis alone.")
         return axes
 
     @field_validator("quantize", mode="before")
@@ -300,6 +313,17 @@ class Config(_Checkpoint):
     def path(self, text: str) -> Path:
         """A path that the file mentions, which is relative to the file."""
         return self._folder / Path(text).expanduser()
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantize) or self.attention == "8bit"
+
+    def axes_of(self, target: str) -> dict[str, Axis]:
+        return {
+            name: axis
+            for name, axis in self.axes.items()
+            if not axis.targets or any(path_matches(each, target) for each in axis.targets)
+        }
 
     def settings(self) -> dict[str, Any]:
         """What decides the package. Defaults are left out, so that a new key outdates nothing."""

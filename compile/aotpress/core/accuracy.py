@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 from .. import quantization
 from ..errors import GateError
 from ..format.graph import Check
-from .calls import DEVICES, Call, autocast, split_output
+from .calls import DEVICES, Call, autocast
 from .forward import original_forward
+from .outputs import split_output
 from .structure import Structure
 
 FLOAT32_BOUND = 1e-4
@@ -45,15 +46,18 @@ def compare(
     call: Call,
     compiled: Callable[..., Any],
     captured: Mapping[str, Tensor] | None = None,
+    rounding: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> list[Check]:
     """Run `call` through `compiled` and through the module's own `forward`, and measure each output.
 
     `captured` is what the module returned for this call earlier, and has to be within the bound as well.
+    Eager runs under `rounding`, for a precision that the graph has and the module's weights do not bring.
     Raises GateError if it is not, and where there is nothing to measure: another layout, shape or dtype, or
     no finite number.
     """
     with torch.no_grad(), without_tf32():
-        layout, eager = split_output(call.mapped(torch.clone).run(original_forward(module)))
+        with rounding():
+            layout, eager = split_output(call.mapped(torch.clone).run(original_forward(module)))
         actual_layout, actual = split_output(call.mapped(torch.clone).run(compiled))
         if actual_layout != layout:
             raise GateError(f"{probe}: the graph's result is not laid out like eager's")

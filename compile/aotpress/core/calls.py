@@ -1,11 +1,9 @@
-"""A call of a module, and its result, taken apart into tensors and everything else."""
+"""A call of a module, taken apart into tensors and everything else."""
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
-import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from enum import Enum
 from functools import partial
@@ -15,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ..errors import GuardError
-from ..format.signature import Output, Signature, TensorMeta, TensorSpec
+from ..format.signature import Signature, TensorMeta, TensorSpec
+from .containers import SCALARS, ArgumentState, assemble, items_of
 
 DEVICES = ("cuda", "cpu")
-_SCALARS = (type(None), bool, int, float, str)
 _POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
 
 
@@ -87,23 +85,37 @@ class Call:
     def without_autocast(self) -> Call:
         return Call(self._bound, self.positional, {})
 
-    def run(self, forward: Callable[..., Any]) -> Any:
-        with autocast(self.autocast):
-            return self.prepared(forward, {})()
+    def state(self) -> ArgumentState:
+        """Of the caller's own containers."""
+        return ArgumentState(self._bound.arguments)
 
-    def prepared(self, forward: Callable[..., Any], replacements: Mapping[str, Any]) -> Callable[[], Any]:
+    def contained(self) -> list[str]:
+        """The paths of the tensors in mutable containers, where a module may carry state."""
+        containers = self.state().containers
+        return [path for path in self.tensors if path.rpartition(".")[0] in containers]
+
+    def run(self, forward: Callable[..., Any]) -> Any:
+        """On copies of the containers. If `forward` assigns to their items, the outcome is `Stateful`."""
+        run, state = self.prepared(forward, {})
+        with autocast(self.autocast):
+            return state.outcome(run())
+
+    def prepared(
+        self, forward: Callable[..., Any], replacements: Mapping[str, Any]
+    ) -> tuple[Callable[[], Any], ArgumentState]:
         """The call as it was spelt, since decorators tell keywords from positions. Autocast is not set."""
-        bound = self._replaced(replacements) if replacements else self._bound
+        bound = self._replaced(replacements)
         parameters = bound.signature.parameters
         count = max(self.positional, sum(each.kind is _POSITIONAL_ONLY for each in parameters.values()))
         keywords = dict(zip(list(parameters)[count:], bound.args[count:], strict=False))
-        return partial(forward, *bound.args[:count], **keywords, **bound.kwargs)
+        run = partial(forward, *bound.args[:count], **keywords, **bound.kwargs)
+        return run, ArgumentState(bound.arguments)
 
     def _replaced(self, replacements: Mapping[str, Any]) -> inspect.BoundArguments:
         def rebuilt(path: str, value: Any) -> Any:
-            if path in replacements or (items := _items(value)) is None:
+            if path in replacements or (items := items_of(value)) is None:
                 return replacements.get(path, value)
-            return _assemble(type(value), [(key, rebuilt(f"{path}.{key}", item)) for key, item in items])
+            return assemble(type(value), [(key, rebuilt(f"{path}.{key}", item)) for key, item in items])
 
         arguments = {name: rebuilt(name, value) for name, value in self._bound.arguments.items()}
         return inspect.BoundArguments(self._bound.signature, arguments)
@@ -111,13 +123,13 @@ class Call:
     def _add(self, path: str, value: Any) -> None:
         if path in self.tensors or path in self.constants:
             raise GuardError(f"two arguments have the path `{path}`")
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             self.constants[path], self.scalars[path] = repr(value), value
         elif isinstance(value, Tensor):
             if not is_plain(value):
                 raise GuardError(f"argument `{path}` is not a plain dense tensor")
             self.tensors[path] = value
-        elif (items := _items(value)) is not None:
+        elif (items := items_of(value)) is not None:
             self.constants[path] = f"{type(value).__name__}({', '.join(repr(key) for key, _ in items)})"
             for key, item in items:
                 self._add(f"{path}.{key}", item)
@@ -152,72 +164,3 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def describe_tensor(tensor: Tensor) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
-
-
-def split_output(value: Any, path: str = "output") -> tuple[Output, dict[str, Tensor]]:
-    """The layout of a module's result, and its tensors by path."""
-    if isinstance(value, Tensor):
-        return Output(kind="tensor"), {path: value}
-    if type(value) in _SCALARS:
-        return Output(kind="constant", value=value), {}
-    items = _items(value)
-    if items is None or (type(value) is dict and not all(isinstance(key, str) for key in value)):
-        raise GuardError(f"`{path}` is a {type(value).__name__}, which a graph cannot return")
-
-    nodes, tensors = [], {}
-    for key, item in items:
-        node, found = split_output(item, f"{path}.{key}")
-        nodes.append((str(key), node))
-        tensors.update(found)
-    cls = type(value)
-    if cls in (tuple, list, dict):
-        return Output.model_validate({"kind": cls.__name__, "items": nodes}), tensors
-    return Output(kind="record", value=f"{cls.__module__}:{cls.__qualname__}", items=tuple(nodes)), tensors
-
-
-def output_builder(layout: Output, owner: type) -> Callable[[Iterator[Tensor]], Any]:
-    """The inverse of `split_output`, for a module of class `owner`."""
-    if layout.kind == "tensor":
-        return next
-    if layout.kind == "constant":
-        return lambda _: layout.value
-    cls = {"tuple": tuple, "list": list, "dict": dict}.get(layout.kind) or _record_class(
-        str(layout.value), owner
-    )
-    builders = [(key, output_builder(node, owner)) for key, node in layout.items]
-    return lambda tensors: _assemble(cls, [(key, build(tensors)) for key, build in builders])
-
-
-def _record_class(reference: str, owner: type) -> type:
-    """Looks only at what is already imported: a manifest does not get to import anything."""
-    module, _, name = reference.partition(":")
-    for home in (module, owner.__module__):  # a script's classes move when it is imported
-        found: Any = sys.modules.get(home)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        if isinstance(found, type) and _is_record(found):
-            return found
-    raise GuardError(f"the output class {name} is not defined at the top level of {module}")
-
-
-def _is_record(cls: type) -> bool:
-    return dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
-
-
-def _items(value: Any) -> list[tuple[Any, Any]] | None:
-    """The children of a container, or None for anything else."""
-    cls = type(value)
-    if cls in (tuple, list, torch.Size):
-        return list(enumerate(value))
-    if cls is dict:
-        return list(value.items())
-    if _is_record(cls):
-        names = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(value)]
-        return [(name, getattr(value, name)) for name in names]
-    return None
-
-
-def _assemble(cls: type, items: Iterable[tuple[Any, Any]]) -> Any:
-    if cls in (tuple, list, torch.Size):
-        return cls([item for _, item in items])
-    return dict(items) if cls is dict else cls(**dict(items))

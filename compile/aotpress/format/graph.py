@@ -27,7 +27,7 @@ class Check(Record):
     """The largest absolute difference from eager."""
     error: float
     bound: float
-    reference: Literal["eager", "float32", "float64"]
+    reference: Literal["eager", "float32", "float64", "8-bit reference"]
     """What `error` is measured against."""
     maxdiff_bound: float | None = None
 
@@ -60,6 +60,10 @@ class ExportedGraph(Record):
     """Its dtype and shape. A module that has such a tensor may make the same operations."""
     host_weights: tuple[str, ...] = ()
     """Tensors of the module that stay on the CPU while the graph runs on a GPU."""
+    channels_last: tuple[str, ...] = ()
+    """Arguments of five dims that the native code takes in this layout. It takes the others contiguous."""
+    auxiliary: bool = False
+    """Whether it is for one of the config's `auxiliary` modules."""
     code: str
     """Digest of the Python code that defines the module."""
     signature: Signature
@@ -78,6 +82,8 @@ class ExportedGraph(Record):
     """Like `matches`, in the form that takes LoRAs."""
     attention: str | None = None
     """The attention kernel that measured fastest, and that tracing preferred."""
+    quantized_attention: tuple[int, ...] = ()
+    """Among the module's calls of attention, those that run in 8 bits."""
     matches: dict[str, int] = Field(default_factory=dict)
     """For each pass that applied, how many operations it replaced."""
 
@@ -125,6 +131,8 @@ class Graph(CompiledGraph):
 
     checks: tuple[Check, ...] = ()
     """All of them, or the worst if there were very many. See `summarised`."""
+    attention_checks: tuple[Check, ...] = ()
+    """Of the 8-bit attention kernel by itself."""
     lora_checks: tuple[Check, ...] = ()
     """With random LoRAs. In the last, `error` is the share of a weak LoRA's effect that is missing."""
     quantization_error: float | None = None
@@ -142,6 +150,13 @@ def summarised(checks: Sequence[Check]) -> tuple[Check, ...]:
         by_output[check.output].append(check)
     measures = (attrgetter("maxdiff"), attrgetter("share_of_bound"))
     return tuple(dict.fromkeys(max(each, key=key) for each in by_output.values() for key in measures))
+
+
+def speedup(graphs: Sequence[Graph]) -> float | None:
+    """Over all the modules that they serve, at the first example's size."""
+    eager = sum((graph.eager_ms or 0) * len(graph.modules) for graph in graphs)
+    compiled = sum((graph.compiled_ms or 0) * len(graph.modules) for graph in graphs)
+    return eager / compiled if compiled else None
 
 
 def lora_file(graph: str) -> str:

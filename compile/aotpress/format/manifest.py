@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError, computed_field
 from ..environment import Environment
 from ..errors import BuildError, DamagedError, NewerFormatError
 from . import versions
-from .graph import Check, CompiledGraph, Graph
+from .graph import Check, CompiledGraph, Graph, speedup
 from .record import Name, Record
 
 FILE = "manifest.json"
@@ -87,6 +87,10 @@ class Package(Record):
         return {file: each for graph in self.graphs for file, each in graph.binaries.items()}
 
     @property
+    def quantizes_attention(self) -> bool:
+        return any(graph.quantized_attention for graph in self.graphs)
+
+    @property
     def stock_variant(self) -> str:
         return f"{self.name}.{self.environment.variant}"
 
@@ -104,10 +108,8 @@ class VerifiedPackage(Package):
 
     @property
     def speedup(self) -> float | None:
-        """Over all the modules served, at the first example's size."""
-        eager = sum((graph.eager_ms or 0) * len(graph.modules) for graph in self.graphs)
-        compiled = sum((graph.compiled_ms or 0) * len(graph.modules) for graph in self.graphs)
-        return eager / compiled if compiled else None
+        """Of the targets, without the auxiliary modules."""
+        return speedup([graph for graph in self.graphs if not graph.auxiliary])
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -161,10 +161,11 @@ class Output(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    kind: Literal["tensor", "constant", "tuple", "list", "dict", "record"]
+    kind: Literal["tensor", "constant", "tuple", "list", "dict", "record", "stateful", "assignment"]
     value: bool | int | float | str | None = None
-    """A constant's value, or `module:Class` for a record (a dataclass or a named tuple)."""
+    """A constant's value, a record's `module:Class`, or an assignment's key."""
     items: tuple[tuple[str, Output], ...] = ()
+    """In a stateful node, the result and then each assignment under the path of its container."""
 
 
 def first_difference(given: Mapping[str, str], built: Mapping[str, str]) -> str | None:

@@ -14,6 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..building.doctor import Finding
 from ..building.package import build
+from ..compiler.attention import reference
+from ..compiler.attention.calls import Attention
+from ..compiler.attention.checks import KERNEL_BOUND
 from ..compiler.passes import switched_on
 from ..compiler.passes.base import PassContext
 from ..compiler.passes.manager import PassManager
@@ -49,6 +52,7 @@ def run_checks(log: Log) -> list[Finding]:
         checks |= {
             "FP8 quantisation kernel": _fp8_quantization,
             "FP8 matmul": lambda: _fp8_matmul(environment),
+            "8-bit attention kernel": lambda: _quantized_attention(environment),
         }
     elif environment.cuda:
         findings.append(Finding("FP8", f"Not checked, since {environment.architecture} has none"))
@@ -132,7 +136,7 @@ def _fp8_matmul(environment: Environment) -> str:
     parts = [_noise(256, 1024), _noise(256, 2048)]
     expected = F.linear(torch.cat(parts, dim=1).float(), layer.weight.float(), layer.bias.float())
     quantize({"": layer}, {"": "fp8"})
-    with PassManager(switched_on({}), PassContext.of(environment, [layer.weight])):
+    with PassManager(switched_on({}), PassContext(environment, frozenset({"fp8"}))):
         actual = layer(torch.cat(parts, dim=1))
     return _compared(actual, expected, _FP8_BOUND)
 
@@ -142,6 +146,15 @@ def _cudnn_attention() -> str:
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         actual = F.scaled_dot_product_attention(q, k, v)
     return _compared(actual, (q.float() @ k.float().mT / 128**0.5).softmax(-1) @ v.float(), _BFLOAT16_BOUND)
+
+
+def _quantized_attention(environment: Environment) -> str:
+    from ..compiler.attention.kernel import outside_a_graph
+
+    q, k, v = _noise(3, 1, 8, 1031, 128)
+    call = Attention(q, k, v)
+    actual = outside_a_graph(call, reference.Smoothing.of(call), environment.capability)
+    return _compared(actual, reference.attention(call), KERNEL_BOUND)
 
 
 def _noise(*shape: int) -> Tensor:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.calls import Call, autocast, output_builder
+from ..core.calls import Call, autocast
+from ..core.outputs import output_builder
 from ..environment import Environment
 from ..errors import GuardError
 from ..format.graph import CompiledGraph, ExportedGraph
@@ -24,6 +25,7 @@ from .traces import Watch
 Fetch = Callable[[str], Path]
 """From the name of one of a package's files to a local copy."""
 
+_CONTIGUOUS = torch.contiguous_format
 _device_of = attrgetter("device")
 _requires_grad = attrgetter("requires_grad")
 
@@ -65,6 +67,7 @@ class Candidate:
         open_function(self.binary)
         build_output, dims = output_builder(graph.output, type(module)), graph.signature.sample_dims()
         batch = next((call.tensors[path].shape[dim] for path, dim in dims.items()), 1)
+        layouts = [torch.channels_last_3d if path in graph.channels_last else _CONTIGUOUS for path in paths]
 
         def run(call: Call) -> Any:
             binary, extras = self.binary, list[Tensor]()
@@ -79,7 +82,7 @@ class Candidate:
 
             def compute(arguments: Iterable[Tensor]) -> list[Tensor]:
                 # Native code does not check strides. For a contiguous tensor this copies nothing.
-                inputs = [*map(Tensor.contiguous, weights), *map(_packed, arguments), *extras]
+                inputs = [*map(Tensor.contiguous, weights), *map(_packed, arguments, layouts), *extras]
                 if not call.autocast:
                     return open_function(binary)(inputs)
                 with autocast(dict.fromkeys(call.autocast)):  # the graph already holds the casts
@@ -92,7 +95,7 @@ class Candidate:
             return build_output(map(torch.cat, zip(*outputs, strict=True)))
 
         self.matcher.verify(module, call, run, watch)
-        return run
+        return _assigning(run, watch) if graph.output.kind == "stateful" else run
 
     def _checked(self, function: CompiledFunction) -> CompiledFunction:
         def checked(inputs: list[Tensor]) -> list[Tensor]:
@@ -120,7 +123,20 @@ class Candidate:
         return device
 
 
-def _packed(tensor: Tensor) -> Tensor:
+def _assigning(run: Run, watch: Watch) -> Run:
+    """Puts the state that a graph returns into the caller's containers."""
+    read = {id(value) for snapshot in watch.snapshots.values() for value in snapshot.values}
+
+    def run_and_assign(call: Call) -> Any:
+        (state := call.state()).require_unshared(read)
+        outcome: Any = run(call)
+        state.assign(outcome.assignments)
+        return outcome.result
+
+    return run_and_assign
+
+
+def _packed(tensor: Tensor, layout: torch.memory_format = _CONTIGUOUS) -> Tensor:
     """Kernels also count on 16-byte alignment, which a slice may lack."""
-    tensor = tensor.contiguous()
+    tensor = tensor.contiguous(memory_format=layout)
     return tensor.clone() if tensor.data_ptr() % 16 else tensor

@@ -96,6 +96,7 @@ def search(
         for manifest in sorted(
             shortlist(snapshot, _runnable(snapshot, name, str(store)), patcher, wanted),
             key=lambda each: (
+                each.quantizes_attention,
                 bool(each.quantization),
                 -len(patcher.served_by(each)),
                 not all(graph.lora_sha256 for graph in each.graphs),

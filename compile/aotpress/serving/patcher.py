@@ -87,6 +87,8 @@ class Patcher:
         for graph in package.graphs:
             paths, candidate = [], Candidate.of(graph, fetch, package.environment)
             for path in self._matching_paths(graph):
+                if graph.quantized_attention and path in self.candidates:
+                    continue  # another package serves it in a higher precision
                 if misfit := self._misfit(path, graph, package, bool(rules)):
                     explain = partial(_explained, misfit, self.structure(path), graph, fetch)
                     self._mismatches.setdefault(path, explain)
@@ -131,7 +133,8 @@ class Patcher:
                     path
                 )
         reasons = self.reasons + [f"{_some(paths)} not patched: {why}" for why, paths in mismatches.items()]
-        if strict and (mismatches or not self.candidates):
+        is_missing = any(not self._is_auxiliary(path) for paths in mismatches.values() for path in paths)
+        if strict and (is_missing or not self.candidates):
             raise LoadError("\n".join(reasons))
 
         report = Report()
@@ -144,13 +147,19 @@ class Patcher:
             quantize(self._modules, self._rules)
             protect_from_fusing(self._modules.values())
         for path, module in self._modules.items():
+            is_strict = strict and not self._is_auxiliary(path)
             if path in self.candidates:
-                guard = Guard(module, path, self.candidates[path], report, strict)
+                guard = Guard(module, path, self.candidates[path], report, is_strict)
                 guard.install()
                 guard.prepare()
             elif path in self._waiting and not guard_of(module):
-                Guard(module, path, self._waiting[path], report, strict, is_waiting=True).install()
+                Guard(module, path, self._waiting[path], report, is_strict, is_waiting=True).install()
         return report
+
+    def _is_auxiliary(self, path: str) -> bool:
+        """A package may have graphs for it or not, so a strict `load` does not insist on them."""
+        candidates = self.candidates.get(path) or self._waiting.get(path) or []
+        return all(each.graph.auxiliary for each in candidates)
 
     def _matching_paths(self, graph: CompiledGraph) -> list[str]:
         """Modules of the graph's class: those at the paths it was built for, or all if none is there."""

@@ -161,7 +161,7 @@ class PipelineWorkload:
 
     def _can_skip_decoding(self) -> bool:
         return hasattr(self.model, "vae") and not any(
-            each.startswith("vae") for each in self.config.targets or ()
+            each.startswith("vae") for each in (*(self.config.targets or ()), *self.config.auxiliary)
         )
 
 

@@ -14,9 +14,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..core.calls import Call, split_output
+from ..core.calls import Call
 from ..core.forward import original_forward, tracing_in_this_thread
 from ..core.lora import without_lora
+from ..core.outputs import split_output
 from ..errors import GuardError, summary
 from ..format.operations import Operations, TraceOptions
 from ..format.signature import Signature, all_hold
@@ -127,11 +128,11 @@ def trace(
         for path, tensor in tensors.items():
             operations.name(tensor, path)
         unread = {path: Unread(path, read) for path in signature.unread if path not in tensors}
-        run = call.prepared(original_forward(module), tensors | unread)
+        run, state = call.prepared(original_forward(module), tensors | unread)
         try:
             with fakes, operations, nullcontext() if options.autograd else _BelowAutograd():
                 result = recorder.run(run)
-            layout, outputs = split_output(result)
+            layout, outputs = split_output(state.outcome(result))
             for path in signature.unread:
                 if path in tensors and id(tensors[path]) in fakes.touched:
                     Unread(path, read).refuse()

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import triton.language as tl
 from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
@@ -12,7 +11,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.interpreter import InterpretedFunction
 
 from aotpress.compiler.passes import PASSES, fp8, kernels, switched_on
 from aotpress.compiler.passes.base import Pass, PassContext
@@ -21,6 +19,7 @@ from aotpress.core.lora import add_lora
 from aotpress.environment import Environment
 from aotpress.quantization.apply import quantize
 from aotpress.sources.random_weights import random_module
+from interpreter import interpret
 
 
 class Operations(TorchDispatchMode):
@@ -36,7 +35,10 @@ class Operations(TorchDispatchMode):
 
 def manager(architecture="sm120", **switches):
     gpu = Environment(torch="2.11.0", cuda="13.0", architecture=architecture, hardware="a GPU")
-    return PassManager(switched_on(switches), PassContext(gpu, frozenset({"fp8", "int8"}), has_lora=True))
+    return PassManager(
+        switched_on(switches),
+        PassContext(gpu, frozenset({"fp8", "int8"}), has_lora=True, quantized_attention=(99,)),
+    )
 
 
 def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, use_fast_accum):
@@ -63,17 +65,7 @@ def as_on_a_gpu(monkeypatch):
     """Triton's interpreter runs the kernel's own code."""
     monkeypatch.setattr(Pass, "is_half_on_gpu", staticmethod(lambda _: True))
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    without_autotuning = kernels._quantize_fp8_kernel.fn
-    monkeypatch.setattr(kernels, "_quantize_fp8_kernel", without_autotuning)
-    monkeypatch.setattr(kernels, "wrap_triton", lambda kernel: InterpretedFunction(kernel.fn))
-    monkeypatch.setattr(kernels, "_gelu", InterpretedFunction(kernels._gelu.fn))
-    monkeypatch.setattr(tl, "zeros", lambda shape, dtype: tl.full(shape, 0, dtype))
-    # The interpreter turns a loop's end into an int in a way that NumPy no longer allows.
-    monkeypatch.setitem(vars(kernels), "range", lambda low, end, by: range(low, end.handle.data.item(), by))
-    for name, combine in (("sum", tl.standard._sum_combine), ("max", tl.standard._elementwise_max)):
-        monkeypatch.setattr(
-            tl, name, lambda x, combine=combine, **how: tl.reduce(x, combine_fn=combine, **how)
-        )
+    interpret(monkeypatch, kernels)
 
 
 @given(tokens=st.integers(1, 5), heads=st.integers(1, 3), pairs=st.integers(1, 4), conjugate=st.booleans())

@@ -20,6 +20,8 @@ PASSES = {
     "complex_rotary": "rotary:ComplexRotary",
     "rotary_flip": "rotary:RotaryFlip",
     "fused_norm_rotary": "norm_rotary:FusedNormRotary",
+    "quantized_attention": "attention:QuantizedAttention",
+    "channels_last": "channels_last:ChannelsLast",
     "remove_dropout": "dropout:RemoveDropout",
     "fused_lora": "lora:FusedLora",
     "gelu_epilogue": "matmul:GeluEpilogue",

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ... import quantization
 from ...environment import Environment
 from .history import HALF_DTYPES, History
 
@@ -22,10 +21,8 @@ class PassContext:
     """The names of the quantisation schemes that the module's weights are in."""
     has_lora: bool = False
     """Whether this is the form of the graph that takes LoRAs."""
-
-    @classmethod
-    def of(cls, environment: Environment, weights: Iterable[Tensor], has_lora: bool = False) -> PassContext:
-        return cls(environment, quantization.names_for(weights), has_lora)
+    quantized_attention: tuple[int, ...] = ()
+    """Among the module's calls of attention, those that run in 8 bits."""
 
 
 class Pass:

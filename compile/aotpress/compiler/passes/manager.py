@@ -41,7 +41,7 @@ class PassManager(TorchFunctionMode):
             kwargs = {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()}
         if "out" in kwargs or getattr(func, "__name__", "") == f"{name}_":  # in place
             return func(*args, **kwargs)
-        if not args or (result := self._dispatch(name, *args, **kwargs)) is None:
+        if (result := self._dispatch(name, *args, **kwargs)) is None:
             result = func(*args, **kwargs)
         if name == "setitem":
             self._history.record(args[0], name, args)

@@ -1,0 +1,114 @@
+"""The containers that a call or a result may have, and what a `forward` assigns in those of its arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import GuardError
+
+SCALARS = (type(None), bool, int, float, str)
+_ABSENT = object()
+
+
+class Assignment(NamedTuple):
+    """To an item of a list or a dict, or to a field of a dataclass. An index past a list's end appends."""
+
+    container: str
+    """Its path in the call."""
+    key: int | str
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Stateful:
+    """The outcome of a call that carries state in an argument, such as a cache of frames."""
+
+    result: Any
+    assignments: list[Assignment]
+
+
+class ArgumentState:
+    """What the mutable containers among some arguments held when this was made."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        found = (each for path, value in arguments.items() for each in _mutable(path, value))
+        self.containers = dict(found)
+        self._before = {path: dict(items_of(each) or ()) for path, each in self.containers.items()}
+
+    def outcome(self, result: Any) -> Any:
+        """`result` itself, if nothing has been assigned since."""
+        assignments = [each for path in self.containers for each in self._assignments(path)]
+        if not assignments:
+            return result
+        paths = {id(container): path for path, container in self.containers.items()}
+        for _, each in _mutable("", (result, *(each.value for each in assignments))):
+            if id(each) in paths:  # a graph would make a copy, which later assignments would not reach
+                raise GuardError(f"it carries state, and returns or stores its argument `{paths[id(each)]}`")
+        return Stateful(result, assignments)
+
+    def require_unshared(self, others: Collection[int]) -> None:
+        """Traces give each path a container of its own. `others` has the ids of what the module reads."""
+        seen = set()
+        for path, container in self.containers.items():
+            if id(container) in seen or id(container) in others:
+                raise GuardError(f"it carries state, and also reaches its argument `{path}` by another name")
+            seen.add(id(container))
+
+    def assign(self, assignments: Iterable[Assignment]) -> None:
+        for path, key, value in assignments:
+            container = self.containers[path]
+            if type(container) is dict:
+                container[key] = value
+            elif type(container) is list:
+                container[int(key) : int(key) + 1] = [value]
+            else:
+                object.__setattr__(container, str(key), value)
+
+    def _assignments(self, path: str) -> Iterator[Assignment]:
+        before, now = self._before[path], dict(items_of(self.containers[path]) or ())
+        if list(now)[: len(before)] != list(before):
+            raise GuardError(f"it removes an item from its argument `{path}`")
+        for key, value in now.items():
+            if not _is_same(value, before.get(key, _ABSENT)):
+                if type(key) not in (int, str):
+                    raise GuardError(f"it assigns to its argument `{path}` under a {type(key).__name__}")
+                yield Assignment(path, key, value)
+
+
+def items_of(value: Any) -> list[tuple[Any, Any]] | None:
+    """The children of a container, or None for anything else."""
+    cls = type(value)
+    if cls in (tuple, list, torch.Size):
+        return list(enumerate(value))
+    if cls is dict:
+        return list(value.items())
+    if is_record(cls):
+        names = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(value)]
+        return [(name, getattr(value, name)) for name in names]
+    return None
+
+
+def assemble(cls: type, items: Iterable[tuple[Any, Any]]) -> Any:
+    if cls in (tuple, list, torch.Size):
+        return cls([item for _, item in items])
+    return dict(items) if cls is dict else cls(**dict(items))
+
+
+def is_record(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+
+
+def _mutable(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if (items := items_of(value)) is not None:
+        if not isinstance(value, tuple):
+            yield path, value
+        for key, item in items:
+            yield from _mutable(f"{path}.{key}", item)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in SCALARS and repr(a) == repr(b))

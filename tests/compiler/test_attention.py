@@ -1,0 +1,188 @@
+"""8-bit attention: what the precision costs, and that the kernel computes it on each architecture."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import aotpress
+import toys
+from aotpress.compiler.attention import checks, kernel, reference
+from aotpress.compiler.attention.calls import Attention
+from aotpress.compiler.capture import capture
+from aotpress.compiler.probes import Probe
+from aotpress.environment import detect
+from interpreter import interpret
+
+ON_A_GPU = toys.DEVICE == "cuda"
+
+
+@pytest.fixture
+def run_kernel(monkeypatch):
+    if not ON_A_GPU:
+        interpret(monkeypatch, kernel)
+        # The interpreter runs no PTX.
+        monkeypatch.setattr(kernel, "_bytes", lambda x: kernel._int8(tl.maximum(x, 0)))
+    return lambda call: kernel.outside_a_graph(call, reference.Smoothing.of(call), detect().capability)
+
+
+def noise(batch=1, heads=2, queries=70, keys=300, head_dim=64, dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    sizes = (queries, keys, keys)
+    return Attention(*(torch.randn(batch, heads, n, head_dim, device=toys.DEVICE).to(dtype) for n in sizes))
+
+
+def error(actual, expected):
+    return float((actual.float() - expected).norm() / expected.norm())
+
+
+def exact(call):
+    return Attention(*(each.float() for each in call[:3]), *call[3:]).run()
+
+
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    batch=st.integers(1, 2),
+    queries=st.sampled_from([1, 64, 130]),
+    keys=st.sampled_from([1, 127, 128, 300]),
+    head_dim=st.sampled_from([64, 128]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16]),
+    padded=st.sampled_from([None, slice(0, 140), slice(5, 9), slice(-100, None)]),
+    scale=st.sampled_from([None, 0.4]),
+)
+def test_the_kernel_computes_the_reference(run_kernel, batch, queries, keys, head_dim, dtype, padded, scale):
+    call = noise(batch, 2, queries, keys, head_dim, dtype)._replace(scale=scale)
+    if padded and keys > 140:
+        call = call._replace(attn_mask=torch.ones(batch, 1, 1, keys, dtype=torch.bool, device=toys.DEVICE))
+        call.attn_mask[-1, ..., padded] = False
+        call.key[-1, :, padded] = call.value[-1, :, padded] = 1e4  # padding may hold anything
+    assert call.fits_8_bits()
+    assert error(actual := run_kernel(call), reference.attention(call)) < checks.KERNEL_BOUND / 2
+    assert error(actual, exact(call)) < 0.05
+
+
+def test_a_sample_that_is_all_padding_gives_zeros_as_in_torch(run_kernel):
+    call = noise(batch=2)
+    call = call._replace(
+        attn_mask=torch.arange(2, device=toys.DEVICE).bool().view(2, 1, 1, 1).repeat(1, 1, 1, 300)
+    )
+    for result in (run_kernel(call), reference.attention(call)):
+        assert not result[0].any()
+        assert error(result[1], exact(call)[1]) < 0.05
+
+
+HARD_INPUTS = {
+    "normal": lambda q, k, v: None,
+    "outlier channels in k": lambda q, k, v: (k[..., :4].mul_(20), q[..., :4].div_(20)),
+    "outlier channels in q and k": lambda q, k, v: (k[..., :2].mul_(4), q[..., :2].mul_(4)),
+    "outlier channels in v": lambda q, k, v: v[..., :4].mul_(100),
+    "a large mean in k": lambda q, k, v: k.add_(10 * torch.randn_like(k[:, :, :1])),
+    "one dominant key": lambda q, k, v: k[:, :, 5].mul_(20),
+    "a key that all queries prefer": lambda q, k, v: (q[..., 0].fill_(8), k[:, :, 5, 0].fill_(10)),
+    "a tile of zeros": lambda q, k, v: (k[:, :, 128:256].zero_(), v[:, :, 128:256].zero_()),
+}
+
+
+@pytest.mark.parametrize("name", HARD_INPUTS)
+def test_what_the_precision_costs(run_kernel, name):
+    call = noise(queries=128, keys=1024, head_dim=128)
+    HARD_INPUTS[name](*call[:3])
+    assert error(actual := run_kernel(call), exact(call)) < 0.045
+    assert error(actual, reference.attention(call)) < checks.KERNEL_BOUND / 2
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        noise(head_dim=96),
+        noise(dtype=torch.float32),
+        noise()._replace(is_causal=True),
+        noise()._replace(dropout_p=0.1),
+        noise()._replace(scale=-1.0),
+        noise()._replace(attn_mask=torch.ones(1, 1, 70, 300, dtype=torch.bool)),
+        noise()._replace(attn_mask=torch.zeros(1, 1, 1, 300)),
+        noise(heads=1)._replace(query=noise().query, enable_gqa=True),
+    ],
+)
+def test_other_calls_keep_their_precision(other):
+    assert not other.fits_8_bits()
+
+
+class SelfAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(256, 3 * 1024)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 8, 128)).permute(2, 0, 3, 1, 4)
+        return nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+def test_the_gate_notices_a_kernel_that_pairs_keys_with_other_values(run_kernel, monkeypatch):
+    module = SelfAttention().to(toys.DEVICE, torch.bfloat16)
+    (record,) = capture({"": module}, [lambda: module(noise(keys=150, head_dim=256).key[:, 0])]).records
+
+    def passed():
+        return [each.passed for each in checks.kernel_checks([0], Probe("x", record), detect())]
+
+    assert passed() == [True, True]
+    right = kernel.attention
+    monkeypatch.setattr(
+        kernel, "attention", lambda call, *rest: right(call._replace(value=call.value.roll(1, 2)), *rest)
+    )
+    assert passed() == [False, False]
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize(("capability", "shared_kb"), [(89, 99), (90, 113), (120, 99)])
+def test_it_compiles_within_the_shared_memory_and_without_spills(capability, shared_kb, head_dim, tmp_path):
+    """Hopper has 227 KB, for two programs."""
+    types = dict.fromkeys(("q", "k", "v", "out"), "*bf16") | dict.fromkeys(("v8", "ones"), "*fp8e4nv")
+    types |= dict.fromkeys(("mean", "gain", "scales"), "*fp32") | dict.fromkeys(("k8", "valid"), "*i8")
+    types |= {"queries": "i32", "keys": "i32"}
+    for function, options in (
+        (kernel._attention_kernel, kernel.launch_options(capability) | {"SCALE": 0.1}),
+        (kernel._quantize_kv_kernel, {"num_warps": 8, "MASKED": True}),
+    ):
+        given = options | {"HEADS": 24, "HEAD_DIM": head_dim}
+        signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+        constants = {name: given.pop(name) for name in function.arg_names if name in given}
+        aligned = {
+            (index,): [["tt.divisibility", 16]]
+            for index, each in enumerate(signature.values())
+            if "*" in each
+        }
+        source = ASTSource(function, signature, constants, aligned)
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), given)
+        (cubin := tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        assert re.search(r"STACK:(\d+)", usage)[1] == "0", usage
+        assert compiled.metadata.shared <= shared_kb * 1024
+
+
+@pytest.mark.cuda
+def test_a_package_with_it_serves_other_lengths(tmp_path):
+    module = nn.Sequential(SelfAttention()).to("cuda", torch.bfloat16).eval()
+    x = torch.randn(1, 16000, 256, device="cuda", dtype=torch.bfloat16)
+    settings = {
+        "axes": {"tokens": {"dims": ["x[1]"], "range": [2, 16384]}},
+        "targets": ["0"],
+        "attention": "8bit",
+    }
+    with torch.no_grad():
+        (graph,) = aotpress.publish(
+            module, [lambda: module(x)], name="a", to=tmp_path, **settings
+        ).manifest.graphs
+        expected = module(x[:, :777]).float()
+        aotpress.load(module, tmp_path, strict=True)
+        assert 1e-3 < error(module(x[:, :777]), expected) < 0.05
+    assert graph.quantized_attention == (0,)
+    assert graph.attention_checks

@@ -1,0 +1,35 @@
+"""Triton's interpreter, which runs a kernel's own code on a CPU."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def interpret(monkeypatch, module):
+    """`module` launches its kernels through `wrap_triton`."""
+    for name, each in vars(module).copy().items():
+        jitted = each.fn if isinstance(each, triton.runtime.Autotuner) else each
+        if isinstance(jitted, triton.JITFunction):
+            monkeypatch.setattr(module, name, interpreter.InterpretedFunction(jitted.fn))
+    monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
+    monkeypatch.setattr(tl, "zeros", lambda shape, dtype: tl.full(shape, 0, dtype))
+    # It turns a loop's end into an int in a way that NumPy no longer allows.
+    monkeypatch.setitem(vars(module), "range", lambda *ends: range(*map(_int, ends)))
+    for name, combine in (("sum", tl.standard._sum_combine), ("max", tl.standard._elementwise_max)):
+        monkeypatch.setattr(
+            tl, name, lambda x, axis=None, combine=combine, **how: tl.reduce(x, axis, combine, **how)
+        )
+    monkeypatch.setattr(interpreter, "_convert_float", _converted)
+
+
+def _int(end):
+    return end.handle.data.item() if isinstance(end, tl.tensor) else int(end)
+
+
+def _converted(bits, source, target, _rounding):
+    """Its own conversion loses the carry when it rounds, and FP8's subnormal numbers."""
+    dtypes = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
+    dtypes[tl.float8e4nv] = torch.float8_e4m3fn
+    values = torch.from_numpy(bits.copy().reshape(-1).view("uint8")).view(dtypes[source]).to(dtypes[target])
+    return values.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(bits.shape)
