@@ -22,10 +22,9 @@ from fake_zerogpu import PREAMBLE, FakeScheduler
 from processes import TESTS, app, environment
 
 SAVE = """
-import sys, real_models
+import sys
 from aotpress import config, environment, events, sources
-asked = config.read_config(sys.argv[1])
-full = asked.model_copy(update={"random": {k: real_models.full_size(v) for k, v in asked.random.items()}})
+full = config.read_config(sys.argv[1]).at_full_size()
 source = sources.prepare(full.randomised(), events.Log(full.name, print))
 source.load(environment.detect().device).model.save_pretrained(sys.argv[2])
 """

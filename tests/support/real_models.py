@@ -9,33 +9,10 @@ import torch
 
 from aotpress.sources.random_weights import make
 
-_T5_XXL = {"d_ff": 10240, "d_kv": 64, "num_heads": 64, "num_layers": 24, "feed_forward_proj": "gated-gelu"}
-_TEXT_ENCODERS = {
-    "CLIPTextModel": {"num_hidden_layers": 12, "intermediate_size": 3072},
-    "T5EncoderModel": _T5_XXL,
-    "UMT5EncoderModel": _T5_XXL | {"vocab_size": 256384},
-    "Qwen2_5_VLForConditionalGeneration": {
-        "text_config": {"vocab_size": 152064, "intermediate_size": 18944, "num_hidden_layers": 28},
-        "vision_config": {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16},
-    },
-    "Qwen3VLForConditionalGeneration": {
-        "text_config": {"vocab_size": 151936, "intermediate_size": 9728, "num_attention_heads": 32},
-        "vision_config": {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16},
-    },
-}
-"""What `[random]` in the configs makes smaller than it is."""
 _SAVED_IN_FLOAT32 = ("WanTransformer3DModel", "AutoencoderKLWan", "UNet2DModel", "CLIPModel", "SiglipModel")
 _DDPM = {"unet": {"class": "UNet2DModel", "sample_size": 32}, "scheduler": {"class": "DDPMScheduler"}}
 _ADM_BYTES = 2_230_000_000
 _SHARD_BYTES = 10**10
-
-
-def full_size(spec):
-    """Of one entry of a config's `[random]` table."""
-    larger = _TEXT_ENCODERS.get(spec.get("class"), {}) if isinstance(spec, dict) else None
-    if not larger:
-        return spec
-    return spec | {key: spec[key] | each if isinstance(each, dict) else each for key, each in larger.items()}
 
 
 def put_on(hub, config):
@@ -46,7 +23,11 @@ def put_on(hub, config):
     if config.guided and config.guided.adm:
         _put(hub, config.model, {}, {config.guided.adm.file: _ADM_BYTES})
     elif config.model:
-        _put(hub, config.model, *_pipeline(config.pipeline or "DDPMPipeline", config.random or _DDPM))
+        _put(
+            hub,
+            config.model,
+            *_pipeline(config.pipeline or "DDPMPipeline", config.at_full_size().random or _DDPM),
+        )
 
 
 def _put(hub, repo, files, sizes):
@@ -61,7 +42,7 @@ def _pipeline(name, specs):
         if isinstance(spec, dict):
             cls = spec["class"].replace("ByteTokenizer", "PreTrainedTokenizerFast")
             index[component] = ["diffusers" if hasattr(diffusers, cls) else "transformers", cls]
-            for ours, theirs in zip((files, sizes), _component(full_size(spec)), strict=True):
+            for ours, theirs in zip((files, sizes), _component(spec), strict=True):
                 ours |= {f"{component}/{path}": each for path, each in theirs.items()}
     single_file = {"for-other-tools.safetensors": sum(sizes.values())}
     return files | {"model_index.json": json.dumps(index).encode()}, sizes | single_file

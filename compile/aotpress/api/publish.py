@@ -58,6 +58,8 @@ def publish(
     settings = {"name": name, "targets": targets, "quantize": quantize, "axes": axes, "gate": gate}
     settings |= {"passes": passes, "lora": lora, "attention": attention, "auxiliary": auxiliary}
     config = validated({key: value for key, value in settings.items() if value is not None}, "publish")
+    if config.gate.psnr:
+        raise ConfigError("`publish` makes no samples, so `gate.psnr` would bound nothing. Remove it.")
     store, workload, log = open_store(to, token, private), LiveWorkload(model, examples), Log(name, to_logger)
     with as_build_errors(name):
         with lora_removed(*find_targets(model, config.targets).values()):  # a package serves any

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from ..building.package import build
 from ..compiler.capture import CallGroup, capture, first_call
 from ..compiler.dynamic_shapes import dynamic_dims
-from ..config import Config
+from ..config import Config, read_config
 from ..core.calls import Call
 from ..core.lora import lora_removed
 from ..environment import detect
@@ -36,6 +36,7 @@ POPULAR_FLAGS = {
     "triton.cudagraphs": True,
 }
 """What most Spaces copy."""
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Setup:
     workload: Workload
     config: Config
     targets: dict[str, nn.Module]
+    auxiliary: dict[str, nn.Module]
+    """Empty, unless a whole request is timed."""
     step: Callable[[], object]
     folder: Path
     log: Log
@@ -75,6 +78,12 @@ class TorchCompile(Eager):
         before = counts["unique_graphs"]
         for module in setup.targets.values():
             module.compile(dynamic=bool(setup.config.axes))
+        for module in setup.auxiliary.values():
+            for weight in module.parameters():
+                weight.data = weight.data.contiguous(
+                    memory_format=_CHANNELS_LAST.get(weight.ndim, torch.contiguous_format)
+                )
+            module.compile()
         setup.step()
         if counts["unique_graphs"] == before:
             raise BuildError("torch.compile compiled nothing.")
@@ -92,7 +101,10 @@ class Spaces(Eager):
             args, kwargs = tree_map_only(torch.Tensor, torch.clone, first_call(module, setup.step))
             call = Call.bind(inspect.signature(module.forward), args, kwargs)
             shapes: Any = torch.export.ShapesCollection()
-            refs = [each.ref for each in dynamic_dims([call], setup.config.axes, unread=())]
+            refs = [
+                each.ref
+                for each in dynamic_dims([call], setup.config.axes_of(next(iter(group.paths))), unread=())
+            ]
             for path, tensor in call.tensors.items():
                 shapes[tensor] = {dim: torch.export.Dim.AUTO for name, dim in refs if name == path}
             with torch.no_grad():
@@ -135,7 +147,7 @@ class Fallback(Eager):
             Guard(module, path, [], report, strict=False).install()
 
 
-FP8 = "-fp8"
+FP8, FAST = "-fp8", "-fast"
 CONTENDERS = {
     "eager": Eager(),
     "torch.compile": TorchCompile(),
@@ -144,5 +156,27 @@ CONTENDERS = {
     "aotpress": Aotpress(),
     "fallback": Fallback(),
 }
-NAMES = [*CONTENDERS, *(name + FP8 for name in CONTENDERS)]
+NAMES = [*CONTENDERS, *(name + precision for precision in (FP8, FAST) for name in CONTENDERS)]
 DEFAULT = ("eager", "torch.compile", "spaces", "aotpress")
+
+
+def split(name: str) -> tuple[str, str]:
+    """Into a key of `CONTENDERS`, and the suffix of its precision."""
+    suffix = next((each for each in (FP8, FAST) if name.endswith(each)), "")
+    return name.removesuffix(suffix), suffix
+
+
+def config_for(name: str, config: Config) -> Config:
+    """The twin of `config` with that suffix, or else `config` in that precision."""
+    suffix = split(name)[1]
+    if name == "eager":
+        return config.model_copy(update={"quantize": {}, "attention": "full"})
+    is_fp8 = "fp8" in config.quantize.values()
+    if not suffix or (is_fp8 and (suffix == FP8 or config.attention == "8bit")):
+        return config
+    if (twin := config.path(f"{config.name.removesuffix(FP8)}{suffix}.toml")).is_file():
+        found = read_config(twin).model_copy(update={"random": config.random})
+        return found.randomised() if config.is_randomised else found
+    if suffix == FP8:
+        return config.model_copy(update={"name": config.name + FP8, "quantize": {"targets": "fp8"}})
+    return config_for(FP8, config).model_copy(update={"name": config.name + FAST, "attention": "8bit"})

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from ..core.calls import Call
+from ..core.modules import components
 from ..core.outputs import split_output
 from ..core.timing import milliseconds
 from ..quantization import is_quantized
@@ -61,14 +62,16 @@ def relative_error(actual: Any, expected: Any) -> float:
     return float((found - wanted).norm() / wanted.norm())
 
 
-def peak_gigabytes(denoiser: nn.Module, step: Callable[[], object]) -> float | None:
-    """The denoiser's weights, and the most that a step allocates beside them."""
+def peak_gigabytes(model: Any, run: Callable[[], object]) -> float | None:
+    """The weights of a module or a pipeline, and the most that a run allocates beside them."""
     if not torch.cuda.is_initialized():
+        run()
         return None
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before + sum(each.nbytes for each in _stored(denoiser))) / 1e9
+    run()
+    weights = sum(each.nbytes for part in components(model).values() for each in _stored(part))
+    return (torch.cuda.max_memory_allocated() - before + weights) / 1e9
 
 
 def guard_microseconds(guard: Guard, call: Call) -> float:

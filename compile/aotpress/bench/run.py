@@ -7,8 +7,10 @@ import shutil
 import statistics
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +22,26 @@ from .. import sources
 from ..building.state import state_of
 from ..compiler.capture import capture
 from ..compiler.precision import quantized
-from ..compiler.targets import find_targets
-from ..config import Config, read_config
+from ..compiler.targets import find_auxiliary, find_targets
+from ..config import Config
 from ..core.forward import PATCHED
+from ..core.modules import components
 from ..core.timing import milliseconds, seconds
 from ..environment import detect
+from ..errors import BuildError
 from ..events import Log
 from ..format.manifest import digest
 from ..quantization import names_for, scheme
 from ..quantization.apply import Originals, require_support, swap
 from ..serving.guard import guard_of
-from ..sources.base import Workload
+from ..sources.base import SampledWorkload
+from ..sources.components import dtype_of
 from ..store import Location, open_store
 from . import measures
-from .contenders import CONTENDERS, FP8, Setup
+from .contenders import CONTENDERS, Setup, config_for, split
 from .fresh import in_a_fresh_process
 from .lora import RandomLora
+from .request import time_requests
 from .step import denoising_step
 
 _PATCHES = (*PATCHED, "_compiled_call_impl")
@@ -67,6 +73,12 @@ class BenchmarkResult:
     error: str | None = None
     switch_ms: float | None = None
     """With a LoRA, for eager and aotpress: what the first step after a switch costs on top of a later one."""
+    request_seconds: float | None = None
+    """Of a whole call of the pipeline."""
+    request_speedup: float | None = None
+    request_parts: dict[str, float] | None = None
+    """The seconds of that in each component."""
+    request_peak_gb: float | None = None
 
 
 @dataclass
@@ -78,6 +90,7 @@ class _ContenderState:
     patches: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
     scalings: dict[Any, dict[str, Any]] = field(default_factory=dict)
     """Of the LoRA layers. Hot-swapping makes them tensors."""
+    components: dict[str, nn.Module] = field(default_factory=dict)
 
 
 def bench(
@@ -87,20 +100,25 @@ def bench(
     keep: Path | None,
     log: Log,
     lora_rank: int | None = None,
+    steps: int | None = None,
 ) -> list[BenchmarkResult]:
     """aotpress uses its package in `source`, if that has it. Builds are kept in `keep`, and used again.
 
     With `lora_rank`, each contender runs with the same unfused LoRA.
+    With `steps`, a whole request is timed too.
     """
     torch.compiler.reset()  # or an earlier config's graphs would serve this one's torch.compile
-    prepared = sources.prepare(config, log)
+    prepared = sources.prepare(config.at_full_size() if steps else config, log)
     with log.stage(f"load {config.weights} weights"):
         workload = prepared.load(detect().device)
     with tempfile.TemporaryDirectory() as scratch:
-        benchmark = Benchmark(workload, config, source, keep or Path(scratch), log, lora_rank)
+        benchmark = Benchmark(workload, config, source, keep or Path(scratch), log, lora_rank, steps)
         results = [benchmark.add(name) for name in dict.fromkeys(["eager", *names])]
         with log.stage("time the contenders"):
             benchmark.run()
+        if steps:
+            with log.stage("time whole requests"):
+                benchmark.run_requests()
         starts = benchmark.starts
         del benchmark, workload  # the fresh processes need the GPU's memory
         gc.collect()
@@ -114,12 +132,13 @@ def bench(
 class Benchmark:
     def __init__(
         self,
-        workload: Workload,
+        workload: SampledWorkload,
         config: Config,
         source: Location | None,
         folder: Path,
         log: Log,
         lora_rank: int | None = None,
+        steps: int | None = None,
     ) -> None:
         self._workload = workload
         self._config = config
@@ -128,6 +147,8 @@ class Benchmark:
         self._log = log
         self._targets = find_targets(workload.model, config.targets)
         self._denoiser, self.step = denoising_step(workload, config)
+        self._request = partial(workload.request, steps) if steps else None
+        self._components = components(workload.model) if steps else {}
         self._lora_rank = lora_rank
         self._lora = (
             RandomLora(self._denoiser, self._targets.values(), self.step, lora_rank) if lora_rank else None
@@ -157,6 +178,7 @@ class Benchmark:
         """Put a contender's weights and patches on the model. Any other name restores it."""
         state = self._states.get(name)
         swap(self._originals | (state.weights if state else {}))
+        self._put(self._components | (state.components if state else {}))
         for layer, scaling in self._scalings.items():
             layer.scaling = state.scalings[layer] if state else dict(scaling)
         for module in self._targets.values():
@@ -194,9 +216,22 @@ class Benchmark:
             self._time_switches(self._lora)
         self.switch("")
 
+    def run_requests(self) -> None:
+        assert self._request
+        timed = time_requests(self._workload.model, self._request, list(self._states), self.switch)
+        for name, request in timed.items():
+            result = self._states[name].result
+            result.request_seconds, result.request_parts, result.request_peak_gb = request
+            result.request_speedup = timed["eager"].seconds / request.seconds
+        self.switch("")
+
+    def _put(self, parts: dict[str, nn.Module]) -> None:
+        for name in filter(None, parts):
+            vars(self._workload.model)[name] = parts[name]
+
     def _time_switches(self, lora: RandomLora) -> None:
         """Loading a LoRA costs every contender the same, so only the step after it is timed."""
-        extra = {name: list[float]() for name in self._states if name.removesuffix(FP8) in _SWITCHING}
+        extra = {name: list[float]() for name in self._states if split(name)[0] in _SWITCHING}
         for _ in range(3):
             self.switch("")
             lora.switch()
@@ -207,7 +242,7 @@ class Benchmark:
             self._states[name].result.switch_ms = 1000 * statistics.median(found)
 
     def _prepare(self, name: str, state: _ContenderState) -> None:
-        contender, config = CONTENDERS[name.removesuffix(FP8)], self._config_for(name)
+        contender, config = CONTENDERS[split(name)[0]], config_for(name, self._config)
         require_support(config.quantize, detect())
         state.weights = self._weights(config)
         is_ours = name.startswith("aotpress")
@@ -215,6 +250,11 @@ class Benchmark:
             is_ours and state_of(config.build_key(), self._store.snapshot(), detect()).status == "published"
         )
         source = str(self._store) if published else None
+        if self._request:
+            state.components = self._own_components(config)
+            self._put(state.components)
+        else:
+            config = config.model_copy(update={"auxiliary": ()})
         # The count of blocks changes no graph, so a cut-down model's builds serve the whole one.
         key = digest([config.model_copy(update={"random": {}}).build_key().model_dump(), detect().variant])[
             :8
@@ -225,6 +265,7 @@ class Benchmark:
             self._workload,
             config,
             self._targets,
+            find_auxiliary(self._workload.model, config) if state.components else {},
             self.step,
             folder / "built",
             self._log,
@@ -240,10 +281,12 @@ class Benchmark:
                 built = seconds(lambda: contender.build(setup))
             swap(state.weights)
             first = seconds(lambda: contender.attach(setup)) + seconds(self.step)
+            if self._request:
+                self._warm_up(self._request)
         if not clock.exists():
             clock.write_text(str(first if name.startswith("torch.compile") else built))
         state.result.first_call_seconds = first
-        if (is_ours or name == "eager") and not self._lora:
+        if (is_ours or name == "eager") and not (self._lora or self._request):
             self.starts[name] = config, (source or setup.folder) if is_ours else None
         state.result.build_seconds = (
             None if published or name.startswith(("eager", "fallback")) else float(clock.read_text())
@@ -252,17 +295,20 @@ class Benchmark:
         for module in self._targets.values():
             state.patches[module] = {key: value for key, value in vars(module).items() if key in _PATCHES}
 
-    def _config_for(self, name: str) -> Config:
-        config = self._config
-        if name == "eager":
-            return config.model_copy(update={"quantize": {}})
-        if not name.endswith(FP8) or "fp8" in config.quantize.values():
-            return config
-        twin = config.path(f"{config.name}{FP8}.toml")
-        if not twin.is_file():
-            return config.model_copy(update={"name": config.name + FP8, "quantize": {"targets": "fp8"}})
-        found = read_config(twin).model_copy(update={"random": config.random})
-        return found.randomised() if config.is_randomised else found
+    def _warm_up(self, request: Callable[[], object]) -> None:
+        """`strict` does not cover auxiliary modules, so their calls are counted."""
+        request()
+        guard = guard_of(next(iter(self._targets.values())))
+        if guard and guard.candidates and guard.report.reasons:
+            raise BuildError(guard.report.reasons[0])
+
+    def _own_components(self, config: Config) -> dict[str, nn.Module]:
+        """Copies of those that have auxiliary modules, in the contender's dtype."""
+        names = {path.partition(".")[0] for path in find_auxiliary(self._workload.model, config)}
+        names &= self._components.keys() - {path.partition(".")[0] for path in self._targets}
+        return {
+            name: nn.Module.to(deepcopy(self._components[name]), dtype_of(name, config)) for name in names
+        }
 
     def _weights(self, config: Config) -> Originals:
         """Contenders of one precision share their weights."""

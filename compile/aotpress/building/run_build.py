@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import time
-from pathlib import Path
 
-from ..compiler.verify import loaded
 from ..environment import detect, on_zerogpu
-from ..errors import GateError
 from ..events import Log
-from ..format.manifest import Package, Samples
-from ..sources.base import SampledWorkload
-from ..sources.samples import Sample
 from . import rebuild
 from .package import compiling, make_manifest
 from .request import AlreadyPublished, BuildOutcome, BuildRequest
+from .samples import compared_samples, eager_sample
 
 
 def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
@@ -27,12 +22,13 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
     log.info(f"building {environment.variant} on {environment.hardware}")
     with log.stage(f"load {build_key.weights} weights"):
         workload = source.load(environment.device, log.progress)
+    eager = eager_sample(workload, log) if config.quantize else None  # while it has its own weights
     with compiling(workload, config, build_key, environment, folder, log, restore=False) as compilation:
-        with log.stage("sample with eager"):
-            eager = workload.sample()
+        if not config.quantize:  # while the C++ builds
+            eager = eager_sample(workload, log)
         package = compilation.finish()
     del compilation  # it holds the captured calls and some unquantised weights
-    samples = _compare_samples(workload, eager, package, folder, log)
+    samples = compared_samples(workload, eager, package, config.gate, folder, log)
 
     rebuild.write_files(config, folder)
     return make_manifest(
@@ -44,28 +40,4 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
         gpu_seconds=round(time.perf_counter() - began, 1),
         gpu_size=request.time.size if on_zerogpu() else None,
         command=rebuild.command(config, build_key),
-    )
-
-
-def _compare_samples(
-    workload: SampledWorkload, eager: Sample | None, package: Package, folder: Path, log: Log
-) -> Samples | None:
-    with log.stage("sample with AOTI"), loaded(workload.model, package, folder, strict=False) as report:
-        compiled = workload.sample()
-    if not package.failures and (report.eager_calls or not report.compiled_calls):
-        reason = next(iter(report.reasons), "no target was called")
-        raise GateError(
-            f"The sample did not run compiled: {reason}. Raise `capture_steps`, so that capture sees it."
-        )
-    if eager is None or compiled is None:
-        return None
-    psnr = eager.psnr(compiled)
-    likeness = "identical" if psnr is None else f"PSNR {psnr:.1f} dB"
-    log.info(
-        f"samples: {likeness}, from {report.compiled_calls} compiled and {report.eager_calls} eager calls"
-    )
-    return Samples(
-        eager=eager.save(folder / "samples", "eager"),
-        aoti=compiled.save(folder / "samples", "aoti"),
-        psnr=psnr,
     )

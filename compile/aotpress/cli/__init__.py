@@ -103,7 +103,7 @@ def bench_configs(
         typer.Option(
             metavar="A,B",
             help="By default eager, torch.compile, spaces and aotpress. There is spaces-popular too, "
-            "fallback, and each of them with -fp8.",
+            "fallback, and each of them with -fp8 or -fast.",
         ),
     ] = None,
     keep: Annotated[
@@ -112,6 +112,10 @@ def bench_configs(
     lora: Annotated[
         int | None, typer.Option(metavar="RANK", min=1, help="Give the model an unfused LoRA of this rank.")
     ] = None,
+    request: Annotated[
+        bool, typer.Option("--request", help="Also time a whole call of the pipeline, by part.")
+    ] = False,
+    steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="Of that call. By default 4.")] = None,
     random_weights: RandomWeights = False,
     as_json: AsJson = False,
 ) -> None:
@@ -121,6 +125,7 @@ def bench_configs(
     configs = read_configs(names, random_weights)
     from ..bench import DEFAULT, NAMES, bench
 
+    steps = steps or (4 if request else None)
     chosen = split_list(contenders) or DEFAULT
     for name in chosen:
         if name not in NAMES:
@@ -130,7 +135,7 @@ def bench_configs(
         log = Log(config.name, show)
         try:
             with redirect_stdout(sys.stderr):
-                rows += map(asdict, bench(config, chosen, to, keep and keep.absolute(), log, lora))
+                rows += map(asdict, bench(config, chosen, to, keep and keep.absolute(), log, lora, steps))
         except Exception as error:  # noqa: BLE001  One config's failure must not stop the others.
             rows.append({"name": config.name, "status": "failed", "error": log.failure(error)})
     print_rows(

@@ -48,4 +48,6 @@ def print_rows(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: 
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_cell(each)}" for key, each in value.items())
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

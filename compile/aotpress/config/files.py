@@ -13,7 +13,7 @@ from ..format import versions
 from ..format.manifest import MAX_BYTES
 from ..format.record import NAME_PATTERN
 from ..hub.links import parse_repo
-from .schema import Config, suggestion, validated
+from .schema import Config, merged, suggestion, validated
 
 if sys.version_info < (3, 11):
     raise SetupError("Building needs Python 3.11 or newer. Python 3.10 can only load packages.")
@@ -128,14 +128,4 @@ def _resolved(text: str, path: Path, children: tuple[Path, ...]) -> dict[str, An
         base.pop("revision", None)
     if table.keys() & {"model", "components", "dtype", "guided"} and isinstance(base.get("gpu"), dict):
         base["gpu"].pop("weights_gb", None)
-    return _merged(base, table)
-
-
-def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Tables are merged key by key, but an empty one clears what it inherits."""
-    tables = [
-        key
-        for key, value in changes.items()
-        if isinstance(value, dict) and value and isinstance(base.get(key), dict)
-    ]
-    return base | changes | {key: _merged(base[key], changes[key]) for key in tables}
+    return merged(base, table)

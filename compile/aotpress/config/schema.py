@@ -245,6 +245,8 @@ class Config(_Checkpoint):
     """Switches by name. `*` stands for the passes that are not named, and all are on by default."""
     random: dict[str, JsonValue] = {}
     """The pipeline's arguments when its weights are random. A table with a `class` is an object to make."""
+    full_size: dict[str, JsonValue] = {}
+    """Laid over `random`, it gives the parts that are cut down there their real size."""
     gpu: Gpu = Gpu()
 
     _text: str = PrivateAttr("")
@@ -286,6 +288,12 @@ class Config(_Checkpoint):
                 raise ValueError(f"`{name}` takes a number, true or false, or backends like ATEN,TRITON.")
         return options
 
+    @model_validator(mode="after")
+    def _bounds_only_what_it_has(self) -> Config:
+        if self.gate.quantization_error and not self.is_quantized:
+            raise ValueError("`gate.quantization_error` bounds nothing without `quantize` or `attention`.")
+        return self
+
     @property
     def text(self) -> str:
         """The file as its author wrote it."""
@@ -310,6 +318,10 @@ class Config(_Checkpoint):
         copy._randomised = True
         return copy
 
+    def at_full_size(self) -> Config:
+        known = {name: each for name, each in self.full_size.items() if name in self.random}
+        return self.model_copy(update={"random": merged(self.random, known)})
+
     def path(self, text: str) -> Path:
         """A path that the file mentions, which is relative to the file."""
         return self._folder / Path(text).expanduser()
@@ -327,7 +339,7 @@ class Config(_Checkpoint):
 
     def settings(self) -> dict[str, Any]:
         """What decides the package. Defaults are left out, so that a new key outdates nothing."""
-        cosmetic = {"name", "description", "gpu"}
+        cosmetic = {"name", "description", "full_size", "gpu"}
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=cosmetic)
 
     def build_key(self, max_autotune: bool = False, stock: bool = False) -> BuildKey:
@@ -355,6 +367,16 @@ def suggestion(wrong: str, valid: Iterable[str], list_all: bool = True) -> str:
     if nearest := difflib.get_close_matches(wrong.lower(), choices, n=1):
         return f"Did you mean `{nearest[0]}`?"
     return f"Choose from: {', '.join(choices)}." if list_all else "Check its spelling."
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Tables are merged key by key, but an empty one clears what it inherits."""
+    tables = [
+        key
+        for key, value in changes.items()
+        if isinstance(value, dict) and value and isinstance(base.get(key), dict)
+    ]
+    return base | changes | {key: merged(base[key], changes[key]) for key in tables}
 
 
 def _flat(value: Any) -> Any:

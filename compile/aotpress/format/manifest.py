@@ -34,12 +34,13 @@ StockLoader = Literal["aoti_blocks_load", "aoti_load"]
 
 
 class Samples(Record):
-    """Two files under `samples/`, made from one seed."""
+    """Two files under `samples/`, made from one seed. Eager's is of the unquantised model."""
 
     eager: Name
     aoti: Name
     psnr: float | None
     """In decibels. None if they are identical."""
+    ssim: float | None = None
 
 
 class Stock(Record):

@@ -17,7 +17,8 @@ from .matrix import TORCH, Job
 
 LIBRARIES = (
     *("accelerate", "diffusers", "filelock", "ftfy", "huggingface_hub", "imageio", "imageio-ffmpeg"),
-    *("packaging", "peft", "Pillow", "psutil", "pydantic", "rich", "tomli-w", "transformers", "typer"),
+    *("packaging", "peft", "Pillow", "psutil", "pydantic", "rich", "scikit-image", "tomli-w"),
+    *("transformers", "typer"),
 )
 """A Job gets the versions that are installed here, so that its package counts as up to date here."""
 

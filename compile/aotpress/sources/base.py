@@ -29,6 +29,9 @@ class SampledWorkload(Workload, Protocol):
     def sample(self) -> Sample | None:
         """A full run for people to look at, from the same seed each time."""
 
+    def request(self, steps: int) -> object:
+        """The first example with this many steps, for the benchmark."""
+
 
 class ModelSource(Protocol):
     """A config with the files that it names. It can be sent to a GPU worker, which loads it."""

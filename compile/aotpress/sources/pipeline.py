@@ -143,19 +143,22 @@ class PipelineWorkload:
         return [partial(self._run, example, short, seed) for example in self.config.examples]
 
     def sample(self) -> Sample | None:
-        output = self._run(self.config.examples[0], {"output_type": "pil"}, SEED)
+        output = self._run(self.config.examples[0], {"output_type": "np"}, SEED)
         return Sample.of(output, (self.config.video or Video()).fps)
+
+    def request(self, steps: int) -> object:
+        return self._run(self.config.examples[0], {"num_inference_steps": steps}, SEED)
 
     def _run(self, example: Arguments, overrides: Arguments, seed: int) -> Any:
         torch.manual_seed(seed)  # not every draw goes through the generator
         pipe = self.model
         given = arguments(example, self.config, pipe.device, getattr(pipe, "vae_scale_factor_temporal", 1))
-        ours = {**overrides, "generator": torch.Generator().manual_seed(seed)}
+        ours: dict[str, Any] = {**overrides, "generator": torch.Generator().manual_seed(seed)}
         if "num_inference_steps" in ours:
             if given.keys() & {"sigmas", "timesteps"}:  # the example has its own schedule
                 del ours["num_inference_steps"]
             elif 0 < given.get("strength", 1) < 1:  # the pipeline runs only this share of its steps
-                ours["num_inference_steps"] = math.ceil(self.config.capture_steps / given["strength"])
+                ours["num_inference_steps"] = math.ceil(ours["num_inference_steps"] / given["strength"])
         accepted = inspect.signature(pipe.__call__).parameters
         return pipe(**given | {name: value for name, value in ours.items() if name in accepted})
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..errors import GateError
+
 SEED = 0
 """Of both samples."""
+_SSIM_WINDOW = 7
 
 
 @dataclass(frozen=True)
@@ -22,13 +26,18 @@ class Sample:
 
     @classmethod
     def of(cls, output: Any, fps: int) -> Sample | None:
-        """From a pipeline's output, if that holds pictures or videos."""
-        match getattr(output, "images", None), getattr(output, "frames", None):
-            case [Image.Image(), *_] as pictures, _:
-                return cls([_grid(list(pictures))])
-            case _, [[Image.Image(), *_], *_] as videos:
-                return cls([_grid(list(frames)) for frames in zip(*videos, strict=True)], fps)
+        """From a pipeline's output, if that holds pictures or videos as arrays. Only those show a NaN."""
+        images, videos = getattr(output, "images", None), getattr(output, "frames", None)
+        if isinstance(images, np.ndarray) and images.ndim == 4:
+            return cls([_grid(images)])
+        if isinstance(videos, np.ndarray) and videos.ndim == 5:
+            return cls(list(map(_grid, videos.swapaxes(0, 1))), fps)
         return None
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether each frame has one colour."""
+        return all(np.ptp(np.asarray(frame), axis=(0, 1)).max() <= 1 for frame in self.frames)
 
     def save(self, folder: Path, stem: str) -> str:
         """Returns the file's name."""
@@ -55,6 +64,15 @@ class Sample:
         )
         return 10 * math.log10(255**2 / error) if error else None
 
+    def ssim(self, other: Sample) -> float | None:
+        """Of the luma, averaged over the frames. None for frames that are smaller than its window."""
+        from skimage.metrics import structural_similarity
+
+        if min(self.frames[0].size) < _SSIM_WINDOW:
+            return None
+        lumas = ([np.asarray(frame.convert("L")) for frame in each.frames] for each in (self, other))
+        return float(np.mean(list(map(partial(structural_similarity, win_size=_SSIM_WINDOW), *lumas))))
+
 
 def drawing(width: int, height: int) -> Image.Image:
     """An input picture for editing pipelines that needs no file: a gradient, a disc and some bars."""
@@ -66,7 +84,13 @@ def drawing(width: int, height: int) -> Image.Image:
     return Image.fromarray((pixels * 255).astype(np.uint8))
 
 
-def _grid(pictures: list[Image.Image]) -> Image.Image:
+def _grid(arrays: np.ndarray) -> Image.Image:
+    """Of (pictures, height, width, channels), with values from 0 to 1."""
+    from diffusers.utils import numpy_to_pil
+
+    if not np.isfinite(arrays).all():
+        raise GateError("The sample has pixels that are NaN or infinite. Nothing was published.")
+    pictures = numpy_to_pil(arrays)
     columns = math.ceil(math.sqrt(len(pictures)))
     width, height = pictures[0].size
     grid = Image.new("RGB", (columns * width, math.ceil(len(pictures) / columns) * height))

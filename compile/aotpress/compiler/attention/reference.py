@@ -80,7 +80,7 @@ def _sample(x: Tensor, valid: Tensor | None) -> Tensor:
     """Evenly spaced among the valid tokens."""
     steps, tokens = torch.arange(_SAMPLES, device=x.device), x.shape[2]
     if valid is None:
-        return x.index_select(2, steps * tokens // _SAMPLES).float()
+        return torch.index_select(x, 2, steps * tokens // _SAMPLES).float()
     counts = valid.cumsum(1)
     index = torch.searchsorted(counts, steps * counts[:, -1:] // _SAMPLES + 1).clamp(max=tokens - 1)
     return x.gather(2, index[:, None, :, None].expand(-1, x.shape[1], -1, x.shape[3])).float()

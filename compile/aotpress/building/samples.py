@@ -1,0 +1,59 @@
+"""The two samples of a build, and the gate's bounds on them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..compiler.verify import loaded
+from ..config import Gate
+from ..errors import ConfigError, GateError
+from ..events import Log
+from ..format.manifest import Package, Samples
+from ..sources.base import SampledWorkload
+from ..sources.samples import Sample
+
+
+def eager_sample(workload: SampledWorkload, log: Log) -> Sample | None:
+    with log.stage("sample with eager"):
+        sample = workload.sample()
+    if sample and sample.is_flat:
+        raise GateError(
+            "Eager's sample has one colour, so it can verify nothing. Check `dtype` and the first example."
+        )
+    return sample
+
+
+def compared_samples(
+    workload: SampledWorkload, eager: Sample | None, package: Package, bounds: Gate, folder: Path, log: Log
+) -> Samples | None:
+    """Makes the AOTI sample, and saves both."""
+    with log.stage("sample with AOTI"), loaded(workload.model, package, folder, strict=False) as report:
+        compiled = workload.sample()
+    if not package.failures and (report.eager_calls or not report.compiled_calls):
+        reason = next(iter(report.reasons), "no target was called")
+        raise GateError(
+            f"The sample did not run compiled: {reason}. Raise `capture_steps`, so that capture sees it."
+        )
+    if eager is None or compiled is None:
+        if bounds.psnr:
+            raise ConfigError("The model makes no pictures, so `gate.psnr` would bound nothing. Remove it.")
+        return None
+    if compiled.is_flat:
+        raise GateError("The AOTI sample has one colour, and eager's does not. Nothing was published.")
+
+    psnr, ssim = eager.psnr(compiled), eager.ssim(compiled)
+    likeness = "identical" if psnr is None else f"PSNR {psnr:.1f} dB" + (f", SSIM {ssim:.3f}" if ssim else "")
+    log.info(
+        f"samples: {likeness}, from {report.compiled_calls} compiled and {report.eager_calls} eager calls"
+    )
+    if psnr is not None and bounds.psnr and psnr < bounds.psnr:
+        raise GateError(
+            f"The AOTI sample has {psnr:.1f} dB against eager's, and `gate.psnr` asks for {bounds.psnr:g}. "
+            "Nothing was published."
+        )
+    return Samples(
+        eager=eager.save(folder / "samples", "eager"),
+        aoti=compiled.save(folder / "samples", "aoti"),
+        psnr=psnr,
+        ssim=ssim,
+    )
