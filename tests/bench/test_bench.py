@@ -3,6 +3,7 @@ import json
 import pytest
 
 from aotpress.bench import run
+from aotpress.bench.contenders import config_for
 from aotpress.config import read_config
 from aotpress.core import timing
 from aotpress.events import Log
@@ -31,6 +32,25 @@ def test_with_a_lora_a_switch_and_the_fallback_are_timed_too(built, call, capsys
     assert 0 < ours["relative_error"] < 1e-5
     assert (fallback["error"], fallback["relative_error"]) == (None, 0)
     assert [row["switch_ms"] is None for row in (eager, ours, fallback)] == [False, False, True]
+
+
+def test_a_whole_request_by_part_with_the_vae_compiled(built, call, capsys):
+    options = ("--request", "--steps", 2, "--contenders", "aotpress", "--to", built("tiny-wan")[0], "--json")
+    capsys.readouterr()  # the build's log
+    eager, ours = json.loads(call("bench", "tiny-wan", *options)[1])
+    for row in (eager, ours):
+        assert {"text_encoder", "vae.encode", "transformer", "vae.decode"} <= row["request_parts"].keys()
+        assert 0 < sum(row["request_parts"].values()) < row["request_seconds"]
+    assert ours["request_speedup"] == eager["request_seconds"] / ours["request_seconds"]
+
+
+@pytest.mark.parametrize("base", ["flux-dev", "flux-dev-fp8", "flux-kontext", "tiny-flux"])
+def test_the_precision_of_each_contender(base):
+    precisions = {
+        name: ((config := config_for(name, read_config(base))).quantize.get("targets"), config.attention)
+        for name in ("eager", "aotpress-fp8", "aotpress-fast")
+    }
+    assert list(precisions.values()) == [(None, "full"), ("fp8", "full"), ("fp8", "8bit")]
 
 
 def test_each_contender_is_timed_with_its_own_forward_in_place(built, monkeypatch):

@@ -37,7 +37,7 @@ def latents(pipe, **call):
     ("name", "changes", "graphs", "modules"),
     [
         ("tiny-qwen", {"width": 96, "prompt": ["A", "A longer one"], "negative_prompt": [" ", "blur"]}, 2, 2),
-        ("tiny-wan", {"height": 48, "num_frames": 5, "max_sequence_length": 31}, 2, 6),
+        ("tiny-wan", {"height": 48, "num_frames": 17, "max_sequence_length": 31}, 8, 8),
         ("tiny-fibo2", {"width": 48, "prompt": "Another length"}, 5, 6),
         ("tiny-guided", {"steps": 10}, 1, 1),
     ],
@@ -89,7 +89,7 @@ def test_loading_wan_quantises_what_the_manifest_names(built):
         kinds = [type(block.attn1.to_q.weight).__name__ for block in expert.blocks]
         assert kinds == ["Parameter", "Int8Tensor", "Int8Tensor"]
     assert type(pipe.text_encoder.encoder.block[0].layer[0].SelfAttention.q.weight).__name__ == "Int8Tensor"
-    plain, quantized = package.graphs
+    plain, quantized = package.graphs[:2]
     assert plain.quantization_error is None
     assert 1e-4 < quantized.quantization_error < 0.05
     assert len(imageio.mimread(store / package.folder / "samples" / package.samples.aoti)) == 9

@@ -78,12 +78,12 @@ def by_pass(graphs):
 def test_a_family_traced_for_zerogpu(monkeypatch, family):
     """Tracing runs no kernel, so a CPU can do it."""
 
-    def matches(group):
+    def matches(group, attention=()):
         records = list(group.first.values())
         calls = [record.call for record in records]
         dims = dynamic_dims(calls, config.axes, unread=())
         call = traceable(calls, dims)
-        return TracedModule(records[0].module, call, dims, switched_on({}), SM120, unread=()).matches
+        return TracedModule(records[0].module, call, dims, switched_on({}), SM120, (), attention).matches
 
     monkeypatch.setattr(Pass, "is_half_on_gpu", staticmethod(lambda x: x.dtype == torch.bfloat16))
     text = f"extends = '{family}'\ndtype = 'bf16'\nrandom.transformer = {WIDE[family]}"
@@ -96,6 +96,10 @@ def test_a_family_traced_for_zerogpu(monkeypatch, family):
         rules = {path.replace("8:", "*"): each for path, each in read_config(shipped).quantize.items()}
         with quantized(workload.model, config.model_copy(update={"quantize": rules}), restore=True):
             assert by_pass(list(map(matches, groups))) == expected, shipped
+
+    # Qwen and Fibo have graphs with a padding mask. Wan's block, and Fibo's injection block, attend twice.
+    fast = by_pass([matches(group, attention=(0,)) for group in groups])
+    assert fast["quantized_attention"] == [1] * len(groups)
 
 
 def test_the_counts_are_in_the_manifest_and_the_log(built):
@@ -110,7 +114,9 @@ def test_the_counts_are_in_the_manifest_and_the_log(built):
 
 @pytest.mark.parametrize("family", ["tiny-qwen", "tiny-wan"], ids=["complex rotary", "int8"])
 def test_with_every_pass_switched_off_a_config_builds_and_matches_eager(tmp_path, family):
-    (file := tmp_path / "plain.toml").write_text(f"extends = '{family}'\npasses = false\nlora = false")
+    (file := tmp_path / "plain.toml").write_text(
+        f"extends = '{family}'\npasses = false\nlora = false\nauxiliary = []"
+    )
     (result,) = workflow.run([read_config(file)], open_store(tmp_path / "store"), print)
     assert (result.status, result.error, result.manifest.passes) == ("published", None, {})
     assert not any(graph.matches for graph in result.manifest.graphs)

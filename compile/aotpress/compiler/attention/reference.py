@@ -71,9 +71,8 @@ def _probabilities(scores: Tensor) -> Tensor:
     exponents = scores.unflatten(-1, (-1, TILE)) * math.log2(math.e)
     top = exponents.amax(-1, keepdim=True)
     codes = (8 * (exponents - top) + TOP_BYTE).round().clamp(min=0).to(torch.uint8)
-    return (codes.view(torch.float8_e4m3fn).float() * torch.exp2(top - top.amax(-2, keepdim=True))).flatten(
-        -2
-    )
+    units = torch.exp2(top - top.amax(-2, keepdim=True))
+    return torch.flatten(codes.view(torch.float8_e4m3fn).float() * units, -2)
 
 
 def _sample(x: Tensor, valid: Tensor | None) -> Tensor:

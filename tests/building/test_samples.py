@@ -1,0 +1,74 @@
+"""The two samples: what they are of, and the bounds on them."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import aotpress
+import toys
+from aotpress import sources
+from aotpress.building.samples import compared_samples, eager_sample
+from aotpress.config import Gate, parse_config, read_config
+from aotpress.environment import detect
+from aotpress.events import Log
+from aotpress.sources.samples import Sample, drawing
+
+LOG = Log("samples", print)
+
+
+def workload(name):
+    return sources.prepare(read_config(name), LOG).load(detect().device)
+
+
+def test_a_quantised_configs_eager_sample_is_of_the_unquantised_model(built, tmp_path):
+    store, package = built("tiny-wan")
+    name = workload("tiny-wan").sample().save(tmp_path, "eager")
+    assert (tmp_path / name).read_bytes() == (store / package.folder / "samples" / name).read_bytes()
+    assert 30 < package.samples.psnr < 70  # the rounding of float32 alone gives over 80
+    assert 0.9 < package.samples.ssim < 1
+
+
+def test_psnr_and_ssim():
+    picture = np.asarray(drawing(64, 48)) // 2
+    darker, brighter, mirrored = (
+        Sample([Image.fromarray(each)]) for each in (picture, picture + 5, picture[::-1])
+    )
+    assert (darker.psnr(darker), darker.ssim(darker)) == (None, 1)
+    assert darker.psnr(brighter) == pytest.approx(20 * np.log10(255 / 5))
+    assert darker.ssim(brighter) > 0.99 > 0.8 > darker.ssim(mirrored)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("spoil", "bounds", "reason"),
+    [
+        (lambda layer: layer.bias[0].fill_(torch.nan), Gate(), "pixels that are NaN"),
+        (lambda layer: layer.weight.zero_(), Gate(), "has one colour"),
+        (lambda layer: layer.bias.add_(0.1), Gate(psnr=40), r"has 2\d\.\d dB .* asks for 40"),
+    ],
+)
+def test_a_spoilt_sample_fails(built, spoil, bounds, reason):
+    (store, package), flux = built("tiny-flux"), workload("tiny-flux")
+    eager = eager_sample(flux, LOG)
+    with torch.no_grad():
+        spoil(flux.model.vae.decoder.conv_out)
+    with pytest.raises(aotpress.GateError, match=reason):
+        compared_samples(flux, eager, package, bounds, store / package.folder, LOG)
+    if not bounds.psnr:
+        with pytest.raises(aotpress.GateError, match=reason):
+            eager_sample(flux, LOG)
+
+
+def test_a_bound_on_what_quantising_costs(tmp_path):
+    model, settings = toys.stack(), {"quantize": "int8", "gate": {"quantization_error": 1e-4}}
+    with pytest.raises(aotpress.GateError, match=r"above `gate\.quantization_error` \(1\.00e-04\)"):
+        aotpress.publish(model, toys.examples(model)[:1], name="toy", to=tmp_path, **settings)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_bound_that_could_never_fail_is_refused(tmp_path):
+    with pytest.raises(aotpress.ConfigError, match="bounds nothing without `quantize`"):
+        parse_config("extends = 'tiny-flux'\ngate.quantization_error = 0.1", "mine")
+    with pytest.raises(aotpress.ConfigError, match="makes no samples"):
+        aotpress.publish(toys.stack(), [print], name="toy", to=tmp_path, gate={"psnr": 30})
