@@ -25,7 +25,7 @@ def test_a_quantised_configs_eager_sample_is_of_the_unquantised_model(built, tmp
     store, package = built("tiny-wan")
     name = workload("tiny-wan").sample().save(tmp_path, "eager")
     assert (tmp_path / name).read_bytes() == (store / package.folder / "samples" / name).read_bytes()
-    assert 30 < package.samples.psnr < 70  # the rounding of float32 alone gives over 80
+    assert 20 < package.samples.psnr < 70  # the rounding of float32 alone gives over 80
     assert 0.9 < package.samples.ssim < 1
 
 

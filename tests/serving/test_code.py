@@ -1,6 +1,7 @@
 """Changed code is judged by the operations that it makes, and code with side effects runs eager."""
 
 import functools
+import gc
 import io
 import itertools
 import json
@@ -217,6 +218,21 @@ def test_a_processor_that_only_records_misses_no_call(flux, monkeypatch):
     latents(pipe)
     assert len(shapes) == report.eager_calls == 2 * len(report.patched) > 0
     assert "it changes `shapes in" in report.reasons[0]
+
+
+def test_a_collection_during_a_trace_is_not_the_models_doing(built, monkeypatch):
+    """Profilers time the collector with such a callback."""
+    pipe, thresholds = aotpress.from_config("tiny-flux"), gc.get_threshold()
+    report = aotpress.load(pipe, built("tiny-flux")[0], strict=True)
+    monkeypatch.setattr(F, "gelu", lambda x, **how: gelu(x, **how))  # so that the call traces again
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    gc.set_threshold(50)
+    try:
+        latents(pipe)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert report.compiled_calls == 2 * len(report.patched)
 
 
 HARMLESS = {

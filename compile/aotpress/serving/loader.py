@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain
@@ -11,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ..core.collector import without_collections
 from ..core.modules import components, named_modules
 from ..environment import detect, expected, on_zerogpu
 from ..errors import StoreError, UnreachableError
@@ -40,7 +40,7 @@ def load(
     Whatever no graph is certain to get right runs eager, and the report says why. With `strict=True` it
     raises instead: LoadError here, and GuardError from a call. A quantised package quantises the model.
     """
-    with _without_collections():
+    with without_collections():
         return remember(model, search(model, source, name, revision, token).apply(strict))
 
 
@@ -114,18 +114,6 @@ def search(
     except StoreError as error:
         patcher.reasons.append(str(error))
     return patcher
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Traces and snapshots make many objects, and a full collection among a Space's imports takes 0.3 s."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _snapshot(store: Store, revision: str | None, reasons: list[str]) -> Snapshot:

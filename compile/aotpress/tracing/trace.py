@@ -15,6 +15,7 @@ from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..core.calls import Call
+from ..core.collector import without_collections
 from ..core.forward import original_forward, tracing_in_this_thread
 from ..core.lora import without_lora
 from ..core.outputs import split_output
@@ -183,6 +184,7 @@ def _isolated(options: TraceOptions) -> Iterator[None]:
         while torch._C._len_torch_function_stack():
             stack.enter_context(_pop_mode_temporarily())
         stack.enter_context(_disable_current_modes())
+        stack.enter_context(without_collections())
         stack.enter_context(tracing_in_this_thread())
         stack.enter_context(compiler.set_stance("force_eager"))
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..passes.base import same_sizes
 from ..passes.history import HALF_DTYPES
 
 HEAD_DIMS = (64, 128)
@@ -32,7 +31,7 @@ class Attention(NamedTuple):
         return F.scaled_dot_product_attention(**self._asdict())
 
     def fits_8_bits(self) -> bool:
-        """Whether the 8-bit kernel computes this kind of call."""
+        """Whether the 8-bit kernel computes this kind of call. In a trace, the answer becomes a condition."""
         q, k, v, mask = self[:4]
         if self.dropout_p or self.is_causal or not q.ndim == k.ndim == v.ndim == 4:
             return False
@@ -41,8 +40,8 @@ class Attention(NamedTuple):
             q.dtype == k.dtype == v.dtype
             and q.dtype in HALF_DTYPES
             and (self.scale is None or (type(self.scale) is float and self.scale > 0))
-            and any(same_sizes((head_dim,), (each,)) for each in HEAD_DIMS)
-            and all(same_sizes(each.shape, (batch, heads, k.shape[2], head_dim)) for each in (k, v))
+            and head_dim in HEAD_DIMS
+            and k.shape == v.shape == (batch, heads, k.shape[2], head_dim)
             and (mask is None or _is_padding_mask(mask, batch, k.shape[2]))
         )
 
@@ -76,4 +75,4 @@ class AttentionCalls(TorchFunctionMode):
 
 
 def _is_padding_mask(mask: Tensor, batch: int, keys: int) -> bool:
-    return mask.dtype is torch.bool and any(same_sizes(mask.shape, (each, 1, 1, keys)) for each in (1, batch))
+    return mask.dtype is torch.bool and mask.shape in ((1, 1, 1, keys), (batch, 1, 1, keys))

@@ -93,7 +93,7 @@ def _valid(call: Attention) -> Tensor:
 
 
 def _tiled(x: Tensor) -> Tensor:
-    return F.pad(x, (0, 0, 0, -x.shape[2] % TILE)).unflatten(2, (-1, TILE))
+    return torch.unflatten(F.pad(x, (0, 0, 0, -x.shape[2] % TILE)), 2, (-1, TILE))
 
 
 def _amax(x: Tensor, *dims: int) -> Tensor:

@@ -1,0 +1,95 @@
+"""The 8-bit attention kernel by itself.
+
+python attention.py speed                  against cuDNN's bfloat16, on a GPU
+python attention.py error PICTURE SPEECH   on q, k and v of each layer of pretrained models
+"""
+
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import mean
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from aotpress.compiler.attention import choice, kernel, reference
+from aotpress.compiler.attention.calls import Attention, AttentionCalls
+from aotpress.core.timing import milliseconds
+from aotpress.environment import detect
+
+QUERIES = 256
+"""Of each layer, evenly spaced. Each meets all the keys."""
+
+
+def speed() -> None:
+    """The kernel's time includes the rounding of q, k and v."""
+    for heads, tokens in ((24, 4608), (24, 8704), (40, 29440)):
+        q, k, v = torch.randn(3, 1, tokens, heads, 128, device="cuda").bfloat16().transpose(2, 3)
+        call = Attention(q, k, v)
+        ours = partial(kernel.outside_a_graph, call, reference.Smoothing.of(call), detect().capability)
+        with choice.preferring("cudnn"):
+            before, after = milliseconds({"cudnn": call.run, "ours": ours}, 0.3, turns=3).values()
+        rate = 4 * heads * tokens**2 * 128 / after / 1e9
+        print(f"{heads} heads, {tokens} tokens: {after:.3f} ms, {rate:.0f} TFLOP/s, {before / after:.2f}x")
+
+
+def error(picture: str, speech: str) -> None:
+    for name, run in pretrained(picture, speech):
+        errors = layer_errors(run)
+        worst = f"{max(errors):.4f} in layer {errors.index(max(errors)) + 1} of {len(errors)}"
+        print(f"{name}: mean {mean(errors):.4f}, worst {worst}")
+
+
+def layer_errors(run: Callable[[], object]) -> list[float]:
+    errors = []
+
+    def note(_: int, call: Attention) -> Attention:
+        q, k, v = (each.to(detect().device, torch.bfloat16) for each in call[:3])
+        if q.shape[2] > 1:  # SigLIP pools with one query
+            half = Attention(q[:, :, :: max(q.shape[2] // QUERIES, 1)], k, v, scale=call.scale)
+            exact = Attention(half.query.float(), k.float(), v.float(), scale=call.scale).run()
+            errors.append(float((in_8_bits(half) - exact).norm() / exact.norm()))
+        return call
+
+    with AttentionCalls(note):
+        run()
+    return errors
+
+
+def in_8_bits(call: Attention) -> torch.Tensor:
+    if call.query.is_cuda:
+        return kernel.outside_a_graph(call, reference.Smoothing.of(call), detect().capability)
+    return reference.attention(call).bfloat16()
+
+
+def pretrained(picture: str, speech: str) -> Iterator[tuple[str, Callable[[], object]]]:
+    image = Image.open(picture).convert("RGB")
+    for name, side in (("google/siglip2-base-patch16-224", 512), ("facebook/dinov2-base", 896)):
+        processor = transformers.AutoImageProcessor.from_pretrained(name)
+        pixels = processor(
+            image.resize((side, side)), do_resize=False, do_center_crop=False, return_tensors="pt"
+        )
+        model = transformers.AutoModel.from_pretrained(name)
+        yield (
+            f"{name} at {side} px",
+            partial(getattr(model, "vision_model", model), **pixels, interpolate_pos_encoding=True),
+        )
+
+    import imageio_ffmpeg
+
+    name = "openai/whisper-small"
+    options = ("-stream_loop", "-1", "-i", speech, "-t", "30", "-ar", "16000", "-ac", "1", "-f", "f32le", "-")
+    sound = subprocess.run(
+        [imageio_ffmpeg.get_ffmpeg_exe(), *options], capture_output=True, check=True
+    ).stdout
+    extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+    features = extract(np.frombuffer(sound, np.float32), sampling_rate=16000, return_tensors="pt")
+    yield name, partial(transformers.AutoModel.from_pretrained(name).encoder, **features)
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        {"speed": speed, "error": error}[sys.argv[1]](*sys.argv[2:])
