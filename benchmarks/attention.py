@@ -29,7 +29,7 @@ def speed() -> None:
     for heads, tokens in ((24, 4608), (24, 8704), (40, 29440)):
         q, k, v = torch.randn(3, 1, tokens, heads, 128, device="cuda").bfloat16().transpose(2, 3)
         call = Attention(q, k, v)
-        ours = partial(kernel.outside_a_graph, call, reference.Smoothing.of(call), detect().capability)
+        ours = partial(kernel.attention, call, reference.Smoothing.of(call), detect().capability)
         with choice.preferring("cudnn"):
             before, after = milliseconds({"cudnn": call.run, "ours": ours}, 0.3, turns=3).values()
         rate = 4 * heads * tokens**2 * 128 / after / 1e9
@@ -61,7 +61,7 @@ def layer_errors(run: Callable[[], object]) -> list[float]:
 
 def in_8_bits(call: Attention) -> torch.Tensor:
     if call.query.is_cuda:
-        return kernel.outside_a_graph(call, reference.Smoothing.of(call), detect().capability)
+        return kernel.attention(call, reference.Smoothing.of(call), detect().capability)
     return reference.attention(call).bfloat16()
 
 

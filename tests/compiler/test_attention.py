@@ -31,7 +31,7 @@ def run_kernel(monkeypatch):
         interpret(monkeypatch, kernel)
         # The interpreter runs no PTX.
         monkeypatch.setattr(kernel, "_bytes", lambda x: kernel._int8(tl.maximum(x, 0)))
-    return lambda call: kernel.outside_a_graph(call, reference.Smoothing.of(call), detect().capability)
+    return lambda call: kernel.attention(call, reference.Smoothing.of(call), detect().capability)
 
 
 def noise(batch=1, heads=2, queries=70, keys=300, head_dim=64, dtype=torch.bfloat16):

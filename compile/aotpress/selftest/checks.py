@@ -149,11 +149,11 @@ def _cudnn_attention() -> str:
 
 
 def _quantized_attention(environment: Environment) -> str:
-    from ..compiler.attention.kernel import outside_a_graph
+    from ..compiler.attention.kernel import attention
 
     q, k, v = _noise(3, 1, 8, 1031, 128)
     call = Attention(q, k, v)
-    actual = outside_a_graph(call, reference.Smoothing.of(call), environment.capability)
+    actual = attention(call, reference.Smoothing.of(call), environment.capability)
     return _compared(actual, reference.attention(call), KERNEL_BOUND)
 
 

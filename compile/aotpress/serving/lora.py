@@ -1,12 +1,12 @@
 """Turns the LoRAs that a module has at the moment of a call into inputs of its graph.
 
-Nothing is kept between calls, so a LoRA may be replaced, or overwritten in place, at any time.
+Nothing of a LoRA is kept between calls, so it may be replaced, or overwritten in place, at any time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import getitem
 
 import torch
@@ -55,12 +55,12 @@ class LinearLayers:
         return found
 
     def inputs(self, adapters: dict[nn.Linear, list[Adapter]], device: torch.device) -> list[Tensor]:
-        made: dict[tuple[int, float, torch.dtype], Tensor] = {}
+        is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
         def filled(size: int, value: float, dtype: torch.dtype) -> Tensor:
-            if (found := made.get(key := (size, value, dtype))) is None:
-                found = made[key] = torch.full((size,), value, dtype=dtype, device=device)
-            return found
+            if is_capturing:  # a CUDA graph fills its tensors only when it is replayed
+                return torch.full((size,), value, dtype=dtype, device=device)
+            return _constant(size, value, dtype, device)
 
         def scales(rank: int, scale: float | Tensor) -> Tensor:
             return (
@@ -120,6 +120,12 @@ class LinearLayers:
     def _path(self, layer: nn.Linear) -> str:
         found = zip(self._trace.reads.steps, self._snapshot.values, strict=True)
         return next(step.path for step, value in found if value is layer)
+
+
+@lru_cache(maxsize=256)
+def _constant(size: int, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The copy waits for the GPU, so that any stream may read the result."""
+    return torch.full((size,), value, dtype=dtype, device="cpu").to(device)
 
 
 def uncovered_adapter(module: nn.Module, is_format_1: bool) -> str | None:

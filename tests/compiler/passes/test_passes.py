@@ -124,6 +124,25 @@ def test_matmuls_that_are_joined_along_the_tokens(as_on_a_gpu, batch):
     assert names[-1] == ("view" if batch == 1 else "cat")
 
 
+@pytest.mark.parametrize(("dims", "groups", "matches"), [(2, 1, 1), (3, 1, 1), (2, 2, 0)])
+def test_a_convolution_runs_channels_last_and_its_result_is_contiguous(dims, groups, matches):
+    layer, x = getattr(nn, f"Conv{dims}d")(4, 6, 3, groups=groups), torch.randn(2, 4, *[5] * dims)
+    with torch.no_grad(), Operations() as operations, manager() as passes:
+        actual = layer(x)
+    torch.testing.assert_close(actual, layer(x))
+    assert (passes.matches["channels_last"], actual.is_contiguous()) == (matches, True)
+    assert (operations.firsts["convolution"][0].stride(1) == 1) == bool(matches)
+
+
+@pytest.mark.parametrize("mean", [0, 30])
+def test_a_group_norm_by_rows(as_on_a_gpu, mean):
+    norm, x = (
+        random_module(lambda: nn.GroupNorm(3, 12), torch.bfloat16, "cpu"),
+        torch.randn(2, 12, 5, 7) + mean,
+    )
+    assert "native_group_norm" not in rewritten(lambda: norm(x.bfloat16()), atol=2e-2, rtol=1e-2)
+
+
 def test_a_stack_that_only_looks_like_a_rotation():
     (a, b), pairs = torch.randn(2, 3, 2), torch.randn(3, 2)
     assert "flip" not in rewritten(lambda: torch.stack([-a.unbind(-1)[1], b.unbind(-1)[0]], -1))

@@ -33,7 +33,7 @@ def rounding(quantized: Sequence[int]) -> Callable[[], AbstractContextManager[An
 
 def kernel_checks(quantized: Sequence[int], probe: Probe, environment: Environment) -> Iterator[Check]:
     """The kernel by itself, since in a block's output the rounding of FP8 layers could hide its errors."""
-    from .kernel import outside_a_graph  # needs Triton, which only a GPU's torch brings
+    from .kernel import attention  # needs Triton, which only a GPU's torch brings
 
     with torch.no_grad():
         kinds = attention_kinds(probe.record.module, probe.record.call)
@@ -41,9 +41,7 @@ def kernel_checks(quantized: Sequence[int], probe: Probe, environment: Environme
         for label, each in _variations(call._replace(query=call.query[:, :, -_QUERIES:])):
             with torch.no_grad(), without_tf32():
                 expected = reference.attention(each)
-                difference = (
-                    outside_a_graph(each, reference.Smoothing.of(each), environment.capability) - expected
-                )
+                difference = attention(each, reference.Smoothing.of(each), environment.capability) - expected
             yield Check(
                 probe=f"{probe.label}, attention {indices[0] + 1} {label}",
                 output="output",

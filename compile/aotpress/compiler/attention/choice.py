@@ -74,10 +74,10 @@ def attention_kinds(module: nn.Module, call: Call) -> list[tuple[Attention, list
 
 
 def _gains_from_8_bits(call: Attention, backend: str, environment: Environment, log: Log) -> bool:
-    from .kernel import outside_a_graph  # needs Triton, which only a GPU's torch brings
+    from .kernel import attention  # needs Triton, which only a GPU's torch brings
 
     before = _milliseconds(call.run, backend)
-    after = _milliseconds(partial(outside_a_graph, call, Smoothing.of(call), environment.capability), backend)
+    after = _milliseconds(partial(attention, call, Smoothing.of(call), environment.capability), backend)
     is_faster = before > _MIN_SPEEDUP * after
     log.info(
         f"8-bit attention on {call.key.shape[2]} keys is {'kept' if is_faster else 'dropped'}, "

@@ -1,6 +1,5 @@
 """8-bit attention in Triton. `reference.py` says what it computes."""
 
-import contextvars
 import math
 
 import torch
@@ -28,22 +27,15 @@ def attention(call: Attention, smoothing: Smoothing, capability: int) -> Tensor:
     return result.transpose(1, 2)
 
 
-def outside_a_graph(call: Attention, smoothing: Smoothing, capability: int) -> Tensor:
-    """Triton needs memory for its tensor descriptors, which a graph provides by itself."""
-    context = contextvars.copy_context()
-    context.run(triton.set_allocator, lambda size, *_: call.query.new_empty(size, dtype=torch.int8))
-    return context.run(attention, call, smoothing, capability)
-
-
 def launch_options(capability: int) -> dict[str, int]:
     """Hopper has the shared memory for two programs on a multiprocessor, and the others for one.
 
     Ada and Hopper add FP8 products with about 14 bits, so there each tile's sum starts from zero (`BY_TILE`).
     """
     if capability == 90:
-        return {"ROWS": 64, "TMA": True, "BY_TILE": True, "num_warps": 4, "num_stages": 3}
+        return {"ROWS": 64, "BY_TILE": True, "num_warps": 4, "num_stages": 3}
     is_ada = capability == 89
-    return {"ROWS": 64 if is_ada else 128, "TMA": False, "BY_TILE": is_ada, "num_warps": 8, "num_stages": 3}
+    return {"ROWS": 64 if is_ada else 128, "BY_TILE": is_ada, "num_warps": 8, "num_stages": 3}
 
 
 @triton_op("aotpress::attention_8bit", mutates_args=())
@@ -139,7 +131,6 @@ def _attention_kernel(
     HEAD_DIM: tl.constexpr,
     SCALE: tl.constexpr,
     ROWS: tl.constexpr,
-    TMA: tl.constexpr,
     BY_TILE: tl.constexpr,
 ) -> None:
     tiles, slot = (keys + _TILE - 1) // _TILE, tl.program_id(1).to(tl.int64)
@@ -152,9 +143,9 @@ def _attention_kernel(
     q8 = _int8(x * (1 / q_scale)[:, None])
     q_scale *= SCALE
 
-    k_tiles = _tiles(k8 + slot * tiles * _TILE * HEAD_DIM, tiles, _TILE, HEAD_DIM, TMA)
-    v_tiles = _tiles(v8 + slot * tiles * _TILE * HEAD_DIM, tiles, HEAD_DIM, _TILE, TMA)
-    one_tiles = _tiles(ones + batch * tiles * _SUM_WIDTH * _TILE, tiles, _SUM_WIDTH, _TILE, TMA)
+    k8 += slot * tiles * _TILE * HEAD_DIM
+    v8 += slot * tiles * _TILE * HEAD_DIM
+    ones += batch * tiles * _SUM_WIDTH * _TILE
     scales += slot * tiles * 2
 
     # The sums are kept in the units of the latest tile: 2^top for `total`, and 2^top * v_scale for `result`.
@@ -164,15 +155,15 @@ def _attention_kernel(
     for tile in range(0, tiles, 1):
         k_scale, new_v_scale = tl.load(scales + 2 * tile), tl.load(scales + 2 * tile + 1)
         unit = (q_scale + 0 * top) * k_scale  # in the layout of `top`, or it would be converted each time
-        scores = tl.dot(q8, _load(k_tiles, tile, _TILE, HEAD_DIM, TMA), out_dtype=tl.int32)
+        scores = tl.dot(q8, _transposed(k8, tile, _TILE, HEAD_DIM), out_dtype=tl.int32)
         new_top = tl.max(scores, 1).to(tl.float32) * unit
         highest = tl.maximum(highest, new_top)
         new_top = tl.maximum(new_top, highest - 24)  # or the sums could overflow
         codes = scores.to(tl.float32) * (8 * unit)[:, None] + (new_top * -8 + _TOP_BYTE)[:, None]
         p = _bytes(_as_operand(codes, ROWS)).to(tl.float8e4nv, bitcast=True)
 
-        v_tile = _load(v_tiles, tile, HEAD_DIM, _TILE, TMA)
-        one_tile = _load(one_tiles, tile, _SUM_WIDTH, _TILE, TMA)
+        v_tile = _transposed(v8, tile, HEAD_DIM, _TILE)
+        one_tile = _transposed(ones, tile, _SUM_WIDTH, _TILE)
         rescale = tl.exp2(top - new_top)[:, None]
         if BY_TILE:
             added = tl.dot(p, one_tile)
@@ -199,29 +190,10 @@ def _exists(valid: tl.tensor, key: tl.tensor, count: tl.tensor, MASKED: tl.const
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _tiles(
-    start: tl.tensor, count: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.constexpr
-) -> tl.tensor:
-    return (
-        tl.make_tensor_descriptor(start, [count * HEIGHT, WIDTH], [WIDTH, 1], [HEIGHT, WIDTH])
-        if TMA
-        else start
-    )
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _load(
-    tiles: tl.tensor, tile: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.constexpr
-) -> tl.tensor:
-    if TMA:
-        return tiles.load([tile * HEIGHT, 0]).T
-    else:
-        return tl.load(
-            tiles
-            + tile * HEIGHT * WIDTH
-            + tl.arange(0, HEIGHT)[None, :] * WIDTH
-            + tl.arange(0, WIDTH)[:, None]
-        )
+def _transposed(tiles: tl.tensor, tile: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """No tensor descriptor: AOTInductor gives the whole grid the scratch memory that one program needs."""
+    places = tl.arange(0, HEIGHT)[None, :] * WIDTH + tl.arange(0, WIDTH)[:, None]
+    return tl.load(tiles + tile * HEIGHT * WIDTH + places)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

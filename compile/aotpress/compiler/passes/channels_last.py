@@ -24,6 +24,32 @@ class ChannelsLast(GpuPass):
     def on_conv3d(self, x: Tensor, weight: Tensor, *rest: Any) -> Tensor | None:
         return self._convolved(F.conv3d, x, weight, rest, torch.channels_last_3d) if x.ndim == 5 else None
 
+    def on_group_norm(
+        self,
+        x: Tensor,
+        groups: int,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor | None:
+        """Sums each row first. Inductor would split a sum of dynamic size, with a modulo per element."""
+        if (
+            x.ndim != 4
+            or weight is None
+            or bias is None
+            or torch.is_grad_enabled()
+            or not self.is_half_on_gpu(x)
+        ):
+            return None
+        values, width = x.float(), x.shape[1] // groups
+        # A mean that cancels in float32 would have left no digits of the variance in half precision.
+        mean, square = (
+            each.mean(3).unflatten(1, (groups, width)).mean((2, 3)) for each in (values, values.square())
+        )
+        gain = torch.rsqrt((square - mean.square()).clamp(min=0) + eps).repeat_interleave(width, 1) * weight
+        shift = bias - mean.repeat_interleave(width, 1) * gain
+        return torch.addcmul(shift[..., None, None], values, gain[..., None, None]).to(x.dtype)
+
     def _convolved(
         self,
         convolve: Callable[..., Tensor],
