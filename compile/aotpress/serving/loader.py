@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..core.collector import without_collections
+from ..core.collector import collect_once, without_collections
 from ..core.modules import components, named_modules
 from ..environment import detect, expected, on_zerogpu
 from ..errors import StoreError, UnreachableError
@@ -57,6 +57,7 @@ def report(model: Any) -> Report:
 def remember(model: Any, found: Report) -> Report:
     """So that `report` has it also where nothing was patched."""
     _reports.update(dict.fromkeys(components(model).values(), found))
+    collect_once()
     return found
 
 
