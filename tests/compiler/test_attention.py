@@ -181,8 +181,8 @@ def test_a_package_with_it_serves_other_lengths(tmp_path):
         (graph,) = aotpress.publish(
             module, [lambda: module(x)], name="a", to=tmp_path, **settings
         ).manifest.graphs
+        assert graph.quantized_attention == (0,), "it has not measured faster. Is the GPU busy?"
         expected = module(x[:, :777]).float()
         aotpress.load(module, tmp_path, strict=True)
         assert 1e-3 < error(module(x[:, :777]), expected) < 0.05
-    assert graph.quantized_attention == (0,)
     assert graph.attention_checks

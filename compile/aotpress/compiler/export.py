@@ -82,6 +82,7 @@ class TracedModule:
         self.call = call
         self._unread = unread
         self._dims = dims
+        self._passes = passes
         self._environment = environment
         bindings, used = Structure.of(module).bindings, Weights(self.weights)
         paths = sorted(call.signature(unread).inputs)
@@ -89,9 +90,8 @@ class TracedModule:
         layers = behaviour.layers * has_lora
         outside = set(map(id, used.tensors.values())) - set(map(id, bindings.tensors))
 
-        has_channels_last = "channels_last" in applicable(passes, context)
         carried = (path for path in call.contained() if path in paths and call.tensors[path].ndim == 5)
-        self.channels_last = tuple(carried) if has_channels_last else ()
+        self.channels_last = tuple(carried) if "channels_last" in applicable(passes, context) else ()
 
         def function(weights: _Tensors, arguments: _Tensors, factors: _Tensors, lora: _Tensors) -> _Tensors:
             given = dict(zip(map(id, used.tensors.values()), weights, strict=True))
@@ -107,8 +107,11 @@ class TracedModule:
                 )
             self.matches = manager.matches
             self.output, tensors = split_output(result)
-            if has_channels_last:  # the next call takes the state as this one leaves it
-                tensors |= {path: _channels_last(each) for path, each in tensors.items() if is_state(path)}
+            if manager.matches.get("channels_last"):  # the next call takes the state as this one leaves it
+                tensors = {
+                    path: _channels_last(each) if is_state(path) else each.contiguous()
+                    for path, each in tensors.items()
+                }
             flag = [torch.ones((), dtype=torch.bool, device="cpu")] if self.checks_values else []
             return *tensors.values(), *flag
 
@@ -146,6 +149,8 @@ class TracedModule:
     def compile(self, file: Path, options: Mapping[str, Any]) -> Future[None]:
         """Returns when the GPU's part is done."""
         self._bound_sizes()
+        for name in (name for name, count in self.matches.items() if count):
+            options = {**self._passes[name].inductor_options, **options}
         with _tracing():
             return generate(self._exported, file, self._environment, options)
 
@@ -315,7 +320,9 @@ def _unrolled(function: Callable[..., _Tensors], arguments: tuple[Any, ...]) -> 
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last_3d) if tensor.ndim == 5 else tensor
+    return tensor.contiguous(
+        memory_format=torch.channels_last_3d if tensor.ndim == 5 else torch.contiguous_format
+    )
 
 
 def _separate(tensors: Sequence[Tensor]) -> list[Tensor]:

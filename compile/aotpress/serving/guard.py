@@ -139,7 +139,9 @@ class Guard(ForwardWrapper):
         with suppress(GuardError):
             call = Call.bind(self._signature, args, kwargs)
             route = self._routes.get(call.key())
-        if route and not all(check() for check in route.checks):
+        with runtime.without_subclass_dispatch():
+            is_outdated = route and not all(check() for check in route.checks)
+        if is_outdated:
             route, self._routes = None, {}  # the others may hold weights that the module no longer has
         if route is None:
             self._signature = inspect.signature(original_forward(self.module))

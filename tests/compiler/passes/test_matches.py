@@ -83,7 +83,9 @@ def test_a_family_traced_for_zerogpu(monkeypatch, family):
         calls = [record.call for record in records]
         dims = dynamic_dims(calls, config.axes, unread=())
         call = traceable(calls, dims)
-        return TracedModule(records[0].module, call, dims, switched_on({}), SM120, (), attention).matches
+        traced = TracedModule(records[0].module, call, dims, switched_on({}), SM120, (), attention)
+        assert not any("128" in each for each in traced.signature().conditions)  # it holds for one tile too
+        return traced.matches
 
     monkeypatch.setattr(Pass, "is_half_on_gpu", staticmethod(lambda x: x.dtype == torch.bfloat16))
     text = f"extends = '{family}'\ndtype = 'bf16'\nrandom.transformer = {WIDE[family]}"

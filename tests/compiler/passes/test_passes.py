@@ -125,13 +125,29 @@ def test_matmuls_that_are_joined_along_the_tokens(as_on_a_gpu, batch):
 
 
 @pytest.mark.parametrize(("dims", "groups", "matches"), [(2, 1, 1), (3, 1, 1), (2, 2, 0)])
-def test_a_convolution_runs_channels_last_and_its_result_is_contiguous(dims, groups, matches):
+def test_a_convolution_runs_channels_last_and_its_result_can_be_viewed(dims, groups, matches):
     layer, x = getattr(nn, f"Conv{dims}d")(4, 6, 3, groups=groups), torch.randn(2, 4, *[5] * dims)
     with torch.no_grad(), Operations() as operations, manager() as passes:
-        actual = layer(x)
-    torch.testing.assert_close(actual, layer(x))
-    assert (passes.matches["channels_last"], actual.is_contiguous()) == (matches, True)
+        actual = layer(x).view(2, -1)
+    torch.testing.assert_close(actual, layer(x).view(2, -1))
+    assert passes.matches["channels_last"] == matches
     assert (operations.firsts["convolution"][0].stride(1) == 1) == bool(matches)
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(-1, 2), st.integers(0, 2)), min_size=1, max_size=3),
+    dim=st.integers(0, 4),
+    value=st.sampled_from([None, 0.0, 1.0]),
+    padding=st.integers(0, 1),
+)
+def test_a_convolution_of_a_padded_concatenation(sizes, dim, value, padding):
+    parts = torch.randn(2, 1, 3, 4, 4, 4).unbind()
+    layer, ends = nn.Conv3d(6 if dim == 1 else 3, 2, 3, padding=padding), sum(sizes, ())
+    names = rewritten(lambda: layer(F.pad(torch.cat(parts, dim=dim), ends, value=value)), atol=1e-5, rtol=0)
+    is_folded = not (value or padding) and min(ends) >= 0
+    assert names.count("constant_pad_nd") == 1 + (
+        is_folded and ends[::2] != ends[1::2]
+    )  # the first may be dead
 
 
 @pytest.mark.parametrize("mean", [0, 30])

@@ -52,10 +52,11 @@ def _attention(
     """q, k and v are (batch, tokens, heads, head_dim)."""
     (batch, queries, heads, head_dim), keys = q.shape, k.shape[1]
     tiles, options = (keys + reference.TILE - 1) // reference.TILE, launch_options(capability)
-    k8 = k.new_empty(batch * heads * tiles, reference.TILE, head_dim, dtype=torch.int8)
-    v8 = k.new_empty(batch * heads * tiles, head_dim, reference.TILE, dtype=torch.float8_e4m3fn)
-    ones = k.new_empty(batch * tiles, _SUM_WIDTH.value, reference.TILE, dtype=torch.float8_e4m3fn)
-    scales, out = k.new_empty(batch * heads * tiles, 2, dtype=torch.float32), torch.empty_like(q)
+    # Flat, since tracing would assume that a dim of `tiles` is never 1.
+    k8 = k.new_empty(batch * heads * tiles * reference.TILE * head_dim, dtype=torch.int8)
+    v8 = torch.empty_like(k8, dtype=torch.float8_e4m3fn)
+    ones = v8.new_empty(batch * tiles * _SUM_WIDTH.value * reference.TILE)
+    scales, out = k.new_empty(batch * heads * tiles * 2, dtype=torch.float32), torch.empty_like(q)
     sizes = {"HEADS": heads, "HEAD_DIM": head_dim}
     wrap_triton(_quantize_kv_kernel)[(tiles, batch * heads)](
         *(k, v, k if valid is None else valid, mean, gain, k8, v8, ones, scales, keys),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -35,6 +35,8 @@ class Pass:
     """Raise it when the pass gives faster graphs, so that `aotpress list` tells older packages from new."""
     uncounted: ClassVar[tuple[str, ...]] = ()
     """Functions whose replacement only prepares for a match, and so is not counted as one."""
+    inductor_options: ClassVar[Mapping[str, Any]] = {}
+    """For the graphs that it has matched in. A config's own come first."""
 
     def __init__(self, context: PassContext, history: History, dispatch: Callable[..., Any]) -> None:
         self.context = context

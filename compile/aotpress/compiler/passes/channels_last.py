@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,16 +13,29 @@ from .base import GpuPass
 
 
 class ChannelsLast(GpuPass):
-    """Otherwise cuDNN transposes each input and result. Inductor does this for 2D at fixed sizes only.
+    """Otherwise cuDNN transposes each input and result. Inductor avoids that at fixed sizes only."""
 
-    The model's code still sees a contiguous result. Inductor drops that copy, and keeps the layout.
-    """
+    uncounted = ("view",)
+    # Where Inductor cuts a long chain of elementwise operations, the second part is written channels first.
+    inductor_options: ClassVar[Mapping[str, Any]] = {
+        "force_pointwise_cat": True,
+        "realize_acc_reads_threshold": 16,
+        "realize_opcount_threshold": 100,
+        "realize_reads_threshold": 16,
+    }
+    _has_matched = False
+
+    def on_view(self, x: Tensor, *shape: Any) -> Tensor | None:
+        """The model's code may count on a contiguous result."""
+        return (
+            x.reshape(*shape) if self._has_matched and shape and type(shape[0]) is not torch.dtype else None
+        )
 
     def on_conv2d(self, x: Tensor, weight: Tensor, *rest: Any) -> Tensor | None:
-        return self._convolved(F.conv2d, x, weight, rest, torch.channels_last) if x.ndim == 4 else None
+        return self._convolved(F.conv2d, x, weight, *rest)
 
     def on_conv3d(self, x: Tensor, weight: Tensor, *rest: Any) -> Tensor | None:
-        return self._convolved(F.conv3d, x, weight, rest, torch.channels_last_3d) if x.ndim == 5 else None
+        return self._convolved(F.conv3d, x, weight, *rest)
 
     def on_group_norm(
         self,
@@ -55,10 +68,39 @@ class ChannelsLast(GpuPass):
         convolve: Callable[..., Tensor],
         x: Tensor,
         weight: Tensor,
-        rest: tuple[Any, ...],
-        layout: torch.memory_format,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        *rest: Any,
     ) -> Tensor | None:
-        if torch.is_grad_enabled() or weight.shape[1] != x.shape[1]:  # a backward pass, or groups
-            return None
-        x, weight = (each.contiguous(memory_format=layout) for each in (x, weight))
-        return convolve(x, weight, *rest).contiguous()
+        if torch.is_grad_enabled() or x.ndim != weight.ndim or weight.shape[1] != x.shape[1]:
+            return None  # a backward pass, no batch, or groups
+        x, ends = self._before_padding(x) if padding in (0, (0,) * (x.ndim - 2)) else (x, [])
+        moved = self._moved(x)
+        if ends:  # the convolution itself adds the zeros that are on both sides
+            padding = [min(each) for each in ends]
+            left_over = [end - min(each) for each in reversed(ends) for end in each]
+            moved = F.pad(moved, (0, 0, *left_over)) if any(left_over) else moved
+        x, weight = (each.contiguous().movedim(-1, 1) for each in (moved, weight.movedim(1, -1)))
+        self._has_matched = True
+        return convolve(x, weight, bias, stride, padding, *rest)
+
+    def _before_padding(self, x: Tensor) -> tuple[Tensor, list[tuple[int, int]]]:
+        """With the zeros that were put before and after it in each spatial dim."""
+        origin = self.history.origin(x, "pad")
+        if not origin or len(origin.args) != 2 or origin.kwargs.get("mode") != "constant":
+            return x, []
+        source, sizes = origin.args
+        missing = 2 * (x.ndim - 2) - len(sizes)
+        if origin.kwargs.get("value") or missing < 0 or not all(type(n) is int and n >= 0 for n in sizes):
+            return x, []
+        sizes = [*sizes, *[0] * missing]
+        return source, list(zip(sizes[::2], sizes[1::2], strict=True))[::-1]
+
+    def _moved(self, x: Tensor) -> Tensor:
+        """With the channels as its last dim. At dynamic sizes, Inductor's loops follow the dims."""
+        origin = self.history.origin(x, "cat")
+        parts, dim, *_ = (*origin.args, origin.kwargs.get("dim")) if origin and origin.args else ((), None)
+        if dim in range(2, x.ndim) and all(each.ndim == x.ndim for each in parts):
+            return torch.cat([each.movedim(1, -1) for each in parts], dim - 1)
+        return x.movedim(1, -1)
