@@ -104,7 +104,7 @@ def test_what_a_graph_cannot_do_to_an_argument_is_refused(tmp_path, forward, rea
         aotpress.publish(model, [lambda: model(x, [x + 1])], name="refused", to=tmp_path)
 
 
-def test_an_auxiliary_module_is_kept_only_where_it_measures_faster(tmp_path, monkeypatch):
+def test_an_auxiliary_module_is_kept_only_where_it_is_in_range_and_faster(tmp_path, monkeypatch):
     """The clock here says that the graph of `Sigmoid` is slower than eager, and the others faster."""
 
     def clock(runs, **_):
@@ -112,10 +112,10 @@ def test_an_auxiliary_module_is_kept_only_where_it_measures_faster(tmp_path, mon
         return {"eager": 2.0, "aoti": 3.0 if is_slower else 1.0}
 
     monkeypatch.setattr(verify, "milliseconds", clock)
-    model, (x, longer) = nn.Sequential(nn.Tanh(), nn.Sigmoid(), nn.SiLU()), toys.inputs()
-    result = aotpress.publish(
-        model, [lambda: model(x)], name="a", to=tmp_path, targets=["0"], auxiliary=["1", "2"]
-    )
+    model, (x, shorter) = nn.Sequential(nn.Tanh(), nn.Sigmoid(), nn.SiLU(), nn.ReLU()), toys.inputs()
+    too_narrow = {"tokens": {"targets": ["3"], "dims": ["input[1]"], "range": [2, 4]}}
+    options = {"targets": ["0"], "auxiliary": ["1", "2", "3"], "axes": too_narrow}
+    result = aotpress.publish(model, [lambda: model(x)], name="a", to=tmp_path, **options)
     assert [(each.name, each.auxiliary) for each in result.manifest.graphs] == [
         ("Tanh", False),
         ("SiLU", True),
@@ -123,7 +123,7 @@ def test_an_auxiliary_module_is_kept_only_where_it_measures_faster(tmp_path, mon
     assert (result.manifest.failures, list(tmp_path.rglob("Sigmoid*"))) == ((), [])
 
     report = aotpress.load(model, tmp_path, strict=True)
-    torch.testing.assert_close(model[2](longer), nn.functional.silu(longer))
+    torch.testing.assert_close(model[2](shorter), nn.functional.silu(shorter))
     assert (report.patched, report.eager_calls) == (["0", "2"], 1)
     with pytest.raises(aotpress.GuardError):
-        model[0](longer)
+        model[0](shorter)

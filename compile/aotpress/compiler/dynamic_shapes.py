@@ -63,6 +63,17 @@ def require_in_range(name: str, axis: Axis, sizes: Iterable[int]) -> None:
             raise BuildError(f"an example has {name} = {size}, outside {list(axis.range)}. Widen the range.")
 
 
+def out_of_range(calls: Sequence[Call], axes: Mapping[str, Axis]) -> str | None:
+    """Why the axes do not cover these calls, if they do not."""
+    try:
+        for name, axis in axes.items():
+            for ref in declared_dims(calls[0], axis)[:1]:
+                require_in_range(name, axis, _sizes(calls, ref))
+    except BuildError as error:
+        return str(error)
+    return None
+
+
 def with_dependent_dims(dims: Sequence[DynamicDim], call: Call, refs: Iterable[DimRef]) -> list[DynamicDim]:
     known = {each.ref for each in dims}
     return [*dims, *(_observed([call], ref) for ref in refs if ref not in known)]

@@ -31,7 +31,7 @@ from .attention import choice
 from .axes import exported_with_axes
 from .behaviour import Behaviour, recorded_operations, untied
 from .capture import CallGroup, Capture, CapturedCall
-from .dynamic_shapes import corners
+from .dynamic_shapes import corners, out_of_range
 from .export import TracedModule
 from .inductor import MAX_AUTOTUNE, inductor_options
 from .passes import require_known, switched_on
@@ -95,11 +95,15 @@ class Compiler:
         for path, why in capture.unsupported.items():
             self.failures.append(self._log.failure(BuildError(why), path or "The model"))
         groups = joined(capture.groups.values(), self._environment.device)
-        for is_auxiliary in (False, True):
-            for group in groups if self._pending or not is_auxiliary else ():
-                if all(path in auxiliary for path in group.paths) == is_auxiliary:
-                    with self._isolating_failures(group.module_class, next(iter(group.paths))):
-                        self._start(group, is_auxiliary)
+        others = [group for group in groups if all(path in auxiliary for path in group.paths)]
+        for group in (each for each in groups if not any(each is other for other in others)):
+            self._start(group, is_auxiliary=False)
+        for group in others if self._pending else ():
+            path, calls = group.records[0].path, [record.call for record in group.records]
+            if reason := out_of_range(calls, self._config.axes_of(path)):
+                self._log.warning(f"{path} is left to eager: {reason}")
+            else:
+                self._start(group, is_auxiliary=True)
 
     def finish(self) -> Iterator[CompiledGraph]:
         """Each as soon as its C++ is built, so that the gate runs while that of the others still builds."""
@@ -127,6 +131,10 @@ class Compiler:
             self.failures.append(self._log.failure(error, f"{module_class} at {path or 'the top'}"))
 
     def _start(self, group: CallGroup, is_auxiliary: bool) -> None:
+        with self._isolating_failures(group.module_class, next(iter(group.paths))):
+            self._cover(group, is_auxiliary)
+
+    def _cover(self, group: CallGroup, is_auxiliary: bool) -> None:
         """One graph, unless the model's code takes different paths for different sizes."""
         waiting = group.records
         require_pure(waiting[0].module, waiting[0].call)

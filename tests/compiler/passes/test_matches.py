@@ -84,7 +84,7 @@ def test_a_family_traced_for_zerogpu(monkeypatch, family):
         dims = dynamic_dims(calls, config.axes, unread=())
         call = traceable(calls, dims)
         traced = TracedModule(records[0].module, call, dims, switched_on({}), SM120, (), attention)
-        assert not any("128" in each for each in traced.signature().conditions)  # it holds for one tile too
+        assert not any("// 128" in each for each in traced.signature().conditions)  # one tile will do
         return traced.matches
 
     monkeypatch.setattr(Pass, "is_half_on_gpu", staticmethod(lambda x: x.dtype == torch.bfloat16))
