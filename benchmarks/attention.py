@@ -17,6 +17,7 @@ from PIL import Image
 
 from aotpress.compiler.attention import choice, kernel, reference
 from aotpress.compiler.attention.calls import Attention, AttentionCalls
+from aotpress.compiler.attention.rounding import rounded
 from aotpress.core.timing import milliseconds
 from aotpress.environment import detect
 
@@ -25,15 +26,28 @@ QUERIES = 256
 
 
 def speed() -> None:
-    """The kernel's time includes the rounding of q, k and v."""
     for heads, tokens in ((24, 4608), (24, 8704), (40, 29440)):
-        q, k, v = torch.randn(3, 1, tokens, heads, 128, device="cuda").bfloat16().transpose(2, 3)
-        call = Attention(q, k, v)
-        ours = partial(kernel.attention, call, reference.Smoothing.of(call), detect().capability)
+        q, k, v = torch.randn(3, 1, tokens, heads, 128, device="cuda").bfloat16()
+        call, capability = Attention(*(each.transpose(1, 2) for each in (q, k, v))), detect().capability
+        runs = {
+            "cuDNN": call.run,
+            "all kernels": partial(kernel.attention, call, capability),
+            "attention alone": partial(
+                kernel.attend, q, rounded(q, k, v, None), tokens, 128**-0.5, capability
+            ),
+        }
         with choice.preferring("cudnn"):
-            before, after = milliseconds({"cudnn": call.run, "ours": ours}, 0.3, turns=3).values()
-        rate = 4 * heads * tokens**2 * 128 / after / 1e9
-        print(f"{heads} heads, {tokens} tokens: {after:.3f} ms, {rate:.0f} TFLOP/s, {before / after:.2f}x")
+            ms = milliseconds({name: as_cuda_graph(run) for name, run in runs.items()}, 0.3, turns=3)
+        times = ", ".join(f"{name} {each:.3f} ms ({ms['cuDNN'] / each:.2f}x)" for name, each in ms.items())
+        print(f"{heads} heads, {tokens} tokens: {times}")
+
+
+def as_cuda_graph(run: Callable[[], object]) -> Callable[[], None]:
+    """Python launches these kernels more slowly than they run, and a package does not."""
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run()
+    return graph.replay
 
 
 def error(picture: str, speech: str) -> None:
@@ -61,7 +75,7 @@ def layer_errors(run: Callable[[], object]) -> list[float]:
 
 def in_8_bits(call: Attention) -> torch.Tensor:
     if call.query.is_cuda:
-        return kernel.attention(call, reference.Smoothing.of(call), detect().capability)
+        return kernel.attention(call, detect().capability)
     return reference.attention(call).bfloat16()
 
 

@@ -2,22 +2,29 @@
 
 import re
 import subprocess
+from functools import partial
+from unittest import mock
 
 import pytest
+import sympy
 import torch
 import triton
 import triton.language as tl
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._inductor import ir
+from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
+from torch.utils._sympy.functions import FloorDiv
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import aotpress
 import toys
-from aotpress.compiler.attention import checks, kernel, reference
+from aotpress.compiler.attention import checks, kernel, reference, rounding
 from aotpress.compiler.attention.calls import Attention
 from aotpress.compiler.capture import capture
+from aotpress.compiler.inductor import descriptors_in_cpp
 from aotpress.compiler.probes import Probe
 from aotpress.environment import detect
 from interpreter import interpret
@@ -29,9 +36,11 @@ ON_A_GPU = toys.DEVICE == "cuda"
 def run_kernel(monkeypatch):
     if not ON_A_GPU:
         interpret(monkeypatch, kernel)
+        interpret(monkeypatch, rounding)
         # The interpreter runs no PTX.
-        monkeypatch.setattr(kernel, "_bytes", lambda x: kernel._int8(tl.maximum(x, 0)))
-    return lambda call: kernel.attention(call, reference.Smoothing.of(call), detect().capability)
+        monkeypatch.setattr(kernel, "_bytes", lambda x: kernel.to_int8(tl.maximum(x, 0)))
+        monkeypatch.setattr(kernel, "_load_pair", lambda place: (tl.load(place), tl.load(place + 1)))
+    return lambda call, capability=0: kernel.attention(call, detect().capability or capability)
 
 
 def noise(batch=1, heads=2, queries=70, keys=300, head_dim=64, dtype=torch.bfloat16):
@@ -57,15 +66,18 @@ def exact(call):
     dtype=st.sampled_from([torch.bfloat16, torch.float16]),
     padded=st.sampled_from([None, slice(0, 140), slice(5, 9), slice(-100, None)]),
     scale=st.sampled_from([None, 0.4]),
+    capability=st.sampled_from([89, 90, 120]),
 )
-def test_the_kernel_computes_the_reference(run_kernel, batch, queries, keys, head_dim, dtype, padded, scale):
+def test_the_kernel_computes_the_reference(
+    run_kernel, batch, queries, keys, head_dim, dtype, padded, scale, capability
+):
     call = noise(batch, 2, queries, keys, head_dim, dtype)._replace(scale=scale)
     if padded and keys > 140:
         call = call._replace(attn_mask=torch.ones(batch, 1, 1, keys, dtype=torch.bool, device=toys.DEVICE))
         call.attn_mask[-1, ..., padded] = False
         call.key[-1, :, padded] = call.value[-1, :, padded] = 1e4  # padding may hold anything
     assert call.fits_8_bits()
-    assert error(actual := run_kernel(call), reference.attention(call)) < checks.KERNEL_BOUND / 2
+    assert error(actual := run_kernel(call, capability), reference.attention(call)) < checks.KERNEL_BOUND / 2
     assert error(actual, exact(call)) < 0.05
 
 
@@ -147,13 +159,19 @@ def test_it_compiles_within_the_shared_memory_and_without_spills(capability, sha
     """Hopper has 227 KB, for two programs."""
     types = dict.fromkeys(("q", "k", "v", "out"), "*bf16") | dict.fromkeys(("v8", "ones"), "*fp8e4nv")
     types |= dict.fromkeys(("mean", "gain", "scales"), "*fp32") | dict.fromkeys(("k8", "valid"), "*i8")
-    types |= {"queries": "i32", "keys": "i32"}
-    for function, options in (
-        (kernel._attention_kernel, kernel.launch_options(capability) | {"SCALE": 0.1}),
-        (kernel._quantize_kv_kernel, {"num_warps": 8, "MASKED": True}),
+    types |= {"queries": "i32", "keys": "i32", "sampled": "*i64"}
+    described = {
+        name: f"tensordesc<{types[name][1:]}{list(shape)}>"
+        for name, shape in kernel.tile_shapes(head_dim).items()
+        if kernel.launch_options(capability)["TMA"]
+    }
+    for function, options, own_types in (
+        (kernel._attention_kernel, kernel.launch_options(capability) | {"SCALE": 0.1}, types | described),
+        (rounding._smoothing_kernel, {"num_warps": 8, "MASKED": True}, types),
+        (rounding._quantize_kv_kernel, {"num_warps": 8, "MASKED": True}, types),
     ):
         given = options | {"HEADS": 24, "HEAD_DIM": head_dim}
-        signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+        signature = {name: own_types.get(name, "constexpr") for name in function.arg_names}
         constants = {name: given.pop(name) for name in function.arg_names if name in given}
         aligned = {
             (index,): [["tt.divisibility", 16]]
@@ -166,6 +184,21 @@ def test_it_compiles_within_the_shared_memory_and_without_spills(capability, sha
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
         assert re.search(r"STACK:(\d+)", usage)[1] == "0", usage
         assert compiled.metadata.shared <= shared_kb * 1024
+
+
+def test_a_descriptors_size_is_written_as_cpp():
+    tiles = FloorDiv(sympy.Symbol("s0", integer=True, positive=True) + 127, 128)
+    tensor = ir.Buffer(
+        name="buf0", layout=ir.FixedLayout(torch.device("cuda"), torch.int8, [128 * tiles, 64])
+    )
+    descriptor = mock.Mock(ir.TMADescriptorStable, tensor=tensor, block_shape=[128, 64])
+    descriptor.name = "buf1"
+    wrapper = mock.Mock(CppWrapperGpu)
+    wrapper._generate_stable_tma_descriptor = partial(CppWrapperGpu._generate_stable_tma_descriptor, wrapper)
+    with descriptors_in_cpp():
+        CppWrapperGpu.generate_tma_descriptor(wrapper, descriptor)
+    (line,) = (each.args[0] for each in wrapper.writeline.mock_calls if "global_shape[0]" in each.args[0])
+    assert "div_floor_integer" in line, line
 
 
 @pytest.mark.cuda

@@ -9,15 +9,18 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.choices import InductorChoices
+from torch._inductor.codegen.cpp_utils import cexpr
+from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.package.package import package_aoti
 from torch._inductor.runtime.hints import ReductionHint
@@ -76,7 +79,12 @@ def generate(
     if is_huge:
         options = {"aot_inductor.compile_wrapper_opt_level": "O0", **options}
     try:
-        with _portable(environment), V.set_choices_handler(choices), commands.postponed():
+        with (
+            _portable(environment),
+            descriptors_in_cpp(),
+            V.set_choices_handler(choices),
+            commands.postponed(),
+        ):
             files: Any = torch._inductor.aot_compile(
                 exported.module(), *exported.example_inputs, options=options
             )
@@ -163,6 +171,17 @@ def _run(command: str, folder: Path) -> None:
             f"the C++ compiler ended with status {done.returncode}: {said[-300:]}. "
             "Check the free memory and disk, and run `aotpress doctor`."
         )
+
+
+def descriptors_in_cpp() -> AbstractContextManager[Any]:
+    """Inductor writes a tensor descriptor's sizes as Python, and in C++ `//` starts a comment."""
+    write = CppWrapperGpu.generate_tma_descriptor
+
+    def written_in_cpp(wrapper: CppWrapperGpu, descriptor: Any) -> None:
+        with mock.patch.object(sympy.Expr, "__format__", lambda size, _: cexpr(size)):
+            write(wrapper, descriptor)
+
+    return mock.patch.object(CppWrapperGpu, "generate_tma_descriptor", written_in_cpp)
 
 
 @contextmanager

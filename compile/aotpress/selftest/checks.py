@@ -118,15 +118,16 @@ def _add_lora() -> str:
 def _fp8_quantization() -> str:
     from ..compiler.passes.kernels import quantize_fp8_per_token
 
-    x, gain, shift = _noise(77, 3072), _noise(3072), _noise(3072)
-    results = [
-        quantize_fp8_per_token(x, 1e-12, True, None, None, 0.0),
-        quantize_fp8_per_token(x, 1e-12, False, gain, shift, 1e-6),
-    ]
-    activated = F.gelu(x.float(), approximate="tanh")
-    normed = F.layer_norm(x.float(), (3072,), gain.float(), shift.float(), 1e-6)
+    x, up, gain, shift = _noise(77, 3072), _noise(77, 3072), _noise(3072), _noise(3072)
+    cases = {
+        ("gelu",): F.gelu(x.float(), approximate="tanh"),
+        ("swiglu", up): F.silu(x.float()) * up,
+        ("layer_norm", gain, shift): F.layer_norm(x.float(), (3072,), gain.float(), shift.float(), 1e-6),
+        ("rms_norm", gain): F.rms_norm(x.float(), (3072,), gain.float(), 1e-6),
+    }
+    results = [quantize_fp8_per_token(x, 1e-12, *arguments, eps=1e-6) for arguments in cases]
     actual = torch.stack([rows.float() * scales for rows, scales in results])
-    return _compared(actual, torch.stack([activated, normed]), _FP8_BOUND)
+    return _compared(actual, torch.stack([*cases.values()]), _FP8_BOUND)
 
 
 def _fp8_matmul(environment: Environment) -> str:
@@ -153,7 +154,7 @@ def _quantized_attention(environment: Environment) -> str:
 
     q, k, v = _noise(3, 1, 8, 1031, 128)
     call = Attention(q, k, v)
-    actual = attention(call, reference.Smoothing.of(call), environment.capability)
+    actual = attention(call, environment.capability)
     return _compared(actual, reference.attention(call), KERNEL_BOUND)
 
 

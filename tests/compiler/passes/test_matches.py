@@ -64,7 +64,7 @@ MATCHES = {
     },
     "tiny-fibo2": {
         "fibo2": _FIBO,
-        "fibo2-fp8": _FIBO | {"fp8_matmul": [7, 7, 11, 7, 11], "fused_fp8_quantization": [1, 1, 2, 1, 2]},
+        "fibo2-fp8": _FIBO | {"fp8_matmul": [7, 7, 11, 7, 11], "fused_fp8_quantization": [4, 2, 4, 2, 4]},
     },
 }
 

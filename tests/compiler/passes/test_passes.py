@@ -187,6 +187,15 @@ BEFORE_FP8 = {
         True,
     ),
     "attention": (lambda x, _: F.scaled_dot_product_attention(query=x, key=x, value=x)[:, 1:], True),
+    "swiglu": (lambda x, _: F.silu(x) * (x + 1), True),
+    "rms norm": (lambda x, v: F.rms_norm(x, (48,), v[0], 1e-5), True),
+    "modulated rms norm": (
+        lambda x, v: (
+            (x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-5)).type_as(x) * v[0] * v[1:3, None]
+        ),
+        True,
+    ),
+    "swiglu of two halves": (lambda x, _: F.silu(x) * x.repeat(1, 1, 2)[..., 48:], False),
     "exact gelu": (lambda x, _: F.gelu(x), False),
     "bare norm": (lambda x, _: F.layer_norm(x, (48,)), False),
     "norm with a gain for each token": (lambda x, v: F.layer_norm(x, (48,)) * v + v[0], False),

@@ -41,7 +41,7 @@ def kernel_checks(quantized: Sequence[int], probe: Probe, environment: Environme
         for label, each in _variations(call._replace(query=call.query[:, :, -_QUERIES:])):
             with torch.no_grad(), without_tf32():
                 expected = reference.attention(each)
-                difference = attention(each, reference.Smoothing.of(each), environment.capability) - expected
+                difference = attention(each, environment.capability) - expected
             yield Check(
                 probe=f"{probe.label}, attention {indices[0] + 1} {label}",
                 output="output",

@@ -16,7 +16,6 @@ from ...core.forward import original_forward
 from ...environment import Environment
 from ...events import Log
 from .calls import Attention, AttentionCalls
-from .reference import Smoothing
 
 _FALLBACKS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ORDERS = {"flash": _FALLBACKS, "cudnn": [SDPBackend.CUDNN_ATTENTION, *_FALLBACKS]}
@@ -77,7 +76,7 @@ def _gains_from_8_bits(call: Attention, backend: str, environment: Environment, 
     from .kernel import attention  # needs Triton, which only a GPU's torch brings
 
     before = _milliseconds(call.run, backend)
-    after = _milliseconds(partial(attention, call, Smoothing.of(call), environment.capability), backend)
+    after = _milliseconds(partial(attention, call, environment.capability), backend)
     is_faster = before > _MIN_SPEEDUP * after
     log.info(
         f"8-bit attention on {call.key.shape[2]} keys is {'kept' if is_faster else 'dropped'}, "

@@ -20,8 +20,8 @@ TILE = 128
 TOP_BYTE = 126
 """The FP8 code of a tile's largest probability. See `_probabilities`."""
 MIN_AMAX = 1e-12
-_SAMPLES = 256
-_MAX_GAIN = 64
+SAMPLES = 256
+MAX_GAIN = 64
 
 
 class Smoothing(NamedTuple):
@@ -36,7 +36,7 @@ class Smoothing(NamedTuple):
         q, k = _sample(call.query, None), _sample(call.key, call.valid_keys())
         variance, mean = torch.var_mean(k, 2, correction=0, keepdim=True)
         ratio = (variance + MIN_AMAX) / (q.square().mean(2, keepdim=True) + MIN_AMAX)
-        return cls(mean, ratio.sqrt().sqrt().clamp(1 / _MAX_GAIN, _MAX_GAIN))
+        return cls(mean, ratio.sqrt().sqrt().clamp(1 / MAX_GAIN, MAX_GAIN))
 
 
 def rounded(call: Attention) -> Attention:
@@ -51,6 +51,12 @@ def attention(call: Attention) -> Tensor:
     k, v, valid = (_tiled(each).flatten(2, 3) for each in (k, v, _valid(call).float()))
     p = _probabilities(q @ k.mT * call.softmax_scale())
     return torch.nan_to_num(p @ v / (p @ valid), 0)
+
+
+def sampled_keys(valid: Tensor) -> Tensor:
+    """(batch, SAMPLES): indices that are evenly spaced among the valid keys."""
+    steps, counts = torch.arange(SAMPLES, device=valid.device), valid.cumsum(1)
+    return torch.searchsorted(counts, steps * counts[:, -1:] // SAMPLES + 1).clamp(max=valid.shape[1] - 1)
 
 
 def _rounded(call: Attention) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,13 +82,11 @@ def _probabilities(scores: Tensor) -> Tensor:
 
 
 def _sample(x: Tensor, valid: Tensor | None) -> Tensor:
-    """Evenly spaced among the valid tokens."""
-    steps, tokens = torch.arange(_SAMPLES, device=x.device), x.shape[2]
     if valid is None:
-        return torch.index_select(x, 2, steps * tokens // _SAMPLES).float()
-    counts = valid.cumsum(1)
-    index = torch.searchsorted(counts, steps * counts[:, -1:] // _SAMPLES + 1).clamp(max=tokens - 1)
-    return x.gather(2, index[:, None, :, None].expand(-1, x.shape[1], -1, x.shape[3])).float()
+        return torch.index_select(
+            x, 2, torch.arange(SAMPLES, device=x.device) * x.shape[2] // SAMPLES
+        ).float()
+    return x.gather(2, sampled_keys(valid)[:, None, :, None].expand(-1, x.shape[1], -1, x.shape[3])).float()
 
 
 def _valid(call: Attention) -> Tensor:

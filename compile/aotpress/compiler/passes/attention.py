@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ...errors import BuildError
 from ..attention.calls import Attention
-from ..attention.reference import Smoothing
 from .base import Pass, PassContext
 
 
 class QuantizedAttention(Pass):
+    version = 2
     _count = 0
 
     @classmethod
@@ -27,4 +27,4 @@ class QuantizedAttention(Pass):
             return None
         if not (call := Attention(*args, **kwargs)).fits_8_bits():
             raise BuildError("its attention is of another kind at other sizes. Remove `attention`.")
-        return attention(call, Smoothing.of(call), self.context.environment.capability)
+        return attention(call, self.context.environment.capability)

@@ -12,15 +12,18 @@ from ...quantization.fp8 import Fp8
 from .base import Pass, PassContext, same_sizes
 from .history import CASTS, RESHAPES, Op
 from .matmul import unflattened
+from .norm_rotary import RMS_NORMS
 
 _FUSED_WIDTHS = range(1025, 16385)
 """Inductor keeps a narrower token in registers by itself, and a wider one does not fit there."""
 _VIEWS = (*CASTS, *RESHAPES, "contiguous", "getitem", "permute", "transpose")
 _BARE_NORM = Op("layer_norm", "x", ("width",), weight=None, bias=None, eps="eps")
 _PROLOGUES = (
-    Op("gelu", "x", approximate="form"),
-    Op("layer_norm", "x", ("width",), weight="gain", bias="shift", eps="eps"),
-    Op("add", Op("mul", _BARE_NORM, "gain"), "shift"),
+    ("gelu", Op("gelu", "x", approximate="form")),
+    ("swiglu", Op("mul", Op("silu", "x", inplace="inplace"), "gain")),
+    ("layer_norm", Op("layer_norm", "x", ("width",), weight="gain", bias="shift", eps="eps")),
+    ("layer_norm", Op("add", Op("mul", _BARE_NORM, "gain"), "shift")),
+    *(("rms_norm", each) for norm in RMS_NORMS for each in (norm, Op("mul", norm, "gain"))),
 )
 
 
@@ -67,38 +70,49 @@ class Fp8Matmul(_Fp8Pass):
 
 
 class FusedFp8Quantization(_Fp8Pass):
-    """One Triton kernel quantises a token, with the GELU or layer norm before it. It needs `fp8_matmul`.
+    """One Triton kernel quantises a token, with the activation or norm before it. It needs `fp8_matmul`.
 
     The kernel reads a wide token once. Inductor would read it again for each sum and each maximum.
     """
+
+    version = 2
 
     def on_quantize_per_token(self, x: Tensor, min_amax: float) -> tuple[Tensor, Tensor] | None:
         width = x.shape[-1]
         if not (self.is_half_on_gpu(x) and isinstance(width, int) and width in _FUSED_WIDTHS):
             return None
         is_written = bool(self.history.origin(x, "lora_gelu"))  # its GELU is in that kernel already
-        found = next(filter(None, (self.history.match(each, x) for each in _PROLOGUES if not is_written)), {})
-        if found.get("form", "tanh") != "tanh":
-            return None
-        vectors = [found[name] for name in ("gain", "shift") if name in found]
+        prologue, found = ("", {}) if is_written else self._prologue(x)
         attention = self.history.origin(self.history.before(x, _VIEWS), "scaled_dot_product_attention")
-        if not (found or is_written or attention):
+        if not (prologue or is_written or attention):
             return None  # Inductor can fuse the quantisation with whatever else made `x`
-        source = found.get("x", x)
-        if found.get("width", width) != width or not all(_is_per_sample(each, source) for each in vectors):
-            return None
         from .kernels import quantize_fp8_per_token  # needs Triton, which only a GPU's torch brings
 
-        gain, shift = [each.reshape(-1, width) for each in torch.broadcast_tensors(*vectors)] or (None, None)
+        if "weight" in found:
+            found["gain"] = found["weight"].float() * found.get("gain", 1)
+        vectors = torch.broadcast_tensors(*(found[name] for name in ("gain", "shift") if name in found))
         quantized: tuple[Tensor, Tensor] = quantize_fp8_per_token(
-            source.reshape(-1, width),
+            found.get("x", x).reshape(-1, width),
             min_amax,
-            "form" in found,
-            gain,
-            shift,
-            found.get("eps", 0.0),
+            prologue,
+            *(each.reshape(-1, width) for each in vectors),
+            eps=found.get("eps", 0.0),
         )
         return quantized
+
+    def _prologue(self, x: Tensor) -> tuple[str, dict[str, Any]]:
+        """Its name and variables, if the kernel computes exactly what made `x`."""
+        for name, pattern in _PROLOGUES:
+            if not (found := self.history.match(pattern, x)) or not same_sizes(found["x"].shape, x.shape):
+                continue
+            operands = [found[each] for each in ("weight", "gain", "shift") if each in found]
+            if (
+                all((_is_whole if name == "swiglu" else _is_per_sample)(each, x) for each in operands)
+                and (found.get("form", "tanh"), found.get("width", x.shape[-1])) == ("tanh", x.shape[-1])
+                and isinstance(found.get("eps", 0.0), float)
+            ):
+                return name, found
+        return "", {}
 
 
 def _quantize_per_token(x: Tensor, min_amax: float) -> tuple[Tensor, Tensor]:
@@ -113,3 +127,8 @@ def _is_per_sample(value: Any, x: Tensor) -> bool:
         return False
     shape = (1,) * (x.ndim - value.ndim) + tuple(value.shape)
     return any(same_sizes(shape, (batch, *[1] * (x.ndim - 2), x.shape[-1])) for batch in (1, x.shape[0]))
+
+
+def _is_whole(value: Any, x: Tensor) -> bool:
+    """Whether it is a tensor like `x`. Half of a wider one would have to be copied first."""
+    return isinstance(value, Tensor) and same_sizes((*value.shape, *value.stride()), (*x.shape, *x.stride()))

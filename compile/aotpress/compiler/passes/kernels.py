@@ -76,11 +76,16 @@ def _rms_norm_rotary_kernel(
 
 @triton_op("aotpress::quantize_fp8_per_token", mutates_args=())
 def quantize_fp8_per_token(
-    x: Tensor, floor: float, gelu: bool, gain: Tensor | None, shift: Tensor | None, eps: float
+    x: Tensor,
+    floor: float,
+    prologue: str = "",
+    gain: Tensor | None = None,
+    shift: Tensor | None = None,
+    eps: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """`x` in FP8 and each token's scale. Before that comes the GELU, or with a gain the layer norm.
+    """`x` in FP8 and each token's scale, after the prologue: `gelu`, `swiglu`, `layer_norm` or `rms_norm`.
 
-    `gain` and `shift` have one row for each sample.
+    `gain` and `shift` have one row for each sample. SwiGLU's gain has one for each token.
     """
     x, (count, width) = x.contiguous(), x.shape
     rows = torch.empty_like(x, dtype=torch.float8_e4m3fn)
@@ -95,8 +100,7 @@ def quantize_fp8_per_token(
         WIDTH=width,
         PADDED=triton.next_power_of_2(width),
         FLOOR=floor,
-        GELU=gelu,
-        NORM=gain is not None,
+        PROLOGUE=prologue,
         EPS=eps,
     )
     return rows, scales
@@ -114,19 +118,23 @@ def _quantize_fp8_kernel(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     FLOOR: tl.constexpr,
-    GELU: tl.constexpr,
-    NORM: tl.constexpr,
+    PROLOGUE: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     exists = column < WIDTH
     values = tl.load(x + row * WIDTH + column, exists, other=0, eviction_policy="evict_first").to(tl.float32)
-    if NORM:
+    places = (tl.program_id(0) // tokens).to(tl.int64) * WIDTH + column
+    if PROLOGUE == "layer_norm":
         values = tl.where(exists, values - tl.sum(values, axis=0) / WIDTH, 0)
-        values *= tl.rsqrt(tl.sum(values * values, axis=0) / WIDTH + EPS)
-        places = tl.program_id(0) // tokens * WIDTH + column
-        values = values * tl.load(gain + places, exists, other=0) + tl.load(shift + places, exists, other=0)
-    if GELU:
+        values = _rms_norm(values, WIDTH, EPS) * tl.load(gain + places, exists, other=0)
+        values += tl.load(shift + places, exists, other=0)
+    elif PROLOGUE == "rms_norm":
+        values = _rms_norm(values, WIDTH, EPS) * tl.load(gain + places, exists, other=0)
+    elif PROLOGUE == "swiglu":
+        up = tl.load(gain + places, exists, other=0, eviction_policy="evict_first")
+        values *= _sigmoid2(1.442695 * values) * up
+    elif PROLOGUE == "gelu":
         values = _gelu(values)
     scale = tl.maximum(tl.max(tl.abs(values), axis=0), FLOOR) / 448
     tl.store(rows + row * WIDTH + column, values * (1 / scale), exists)
@@ -186,6 +194,17 @@ def _add_lora_kernel(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _gelu(x: tl.tensor) -> tl.tensor:
-    """The tanh form, as x / (1 + 2^(-x (a + b x^2))). A square of rsqrt is cheaper than a division."""
-    root = tl.rsqrt(1 + tl.exp2(-x * (2.3022082 + 0.10294324 * x * x)))
-    return x * root * root
+    """The tanh form."""
+    return x * _sigmoid2(x * (2.3022082 + 0.10294324 * x * x))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _sigmoid2(x: tl.tensor) -> tl.tensor:
+    """1 / (1 + 2^-x). A square of rsqrt is cheaper than a division."""
+    root = tl.rsqrt(1 + tl.exp2(-x))
+    return root * root
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _rms_norm(x: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, axis=0) / WIDTH + EPS)

@@ -13,7 +13,7 @@ from .history import CASTS, RESHAPES, Op
 from .rotary import unbound_pairs
 
 _MEAN_SQUARE = Op("mean", Op("pow", "x", 2), -1, keepdim=True)
-_RMS_NORMS = (
+RMS_NORMS = (
     Op("rms_norm", "x", ("width",), weight="weight", eps="eps"),
     Op("mul", Op("mul", "x", Op("rsqrt", Op("add", _MEAN_SQUARE, "eps"))), "weight"),
 )
@@ -63,7 +63,7 @@ class FusedNormRotary(GpuPass):
     def _stream(self, pairs: Tensor, freqs: Tensor) -> _Stream | None:
         """None unless the kernel computes exactly this norm and this rotation."""
         normed = self.history.before(pairs, (*CASTS, *RESHAPES))
-        norm = next(filter(None, (self.history.match(each, normed) for each in _RMS_NORMS)), None)
+        norm = next(filter(None, (self.history.match(each, normed) for each in RMS_NORMS)), None)
         if not norm or pairs.ndim != 5:
             return None
         x, weight, eps = norm["x"], norm["weight"], norm["eps"]
