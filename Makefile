@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL=O0 $(BIN)/pytest --numprocesses 2
 
-.PHONY: install run test test-real
+.PHONY: install run test test-models test-real
 
 install: .venv/installed
 
@@ -13,7 +14,10 @@ test: install .venv/oldest/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	OMP_NUM_THREADS=1 AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL=O0 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --dist loadfile
+
+test-models: install
+	$(PYTEST) -m models
 
 test-real: install
 	$(BIN)/pytest -m real_weights

@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 import re
 import shutil
@@ -24,6 +25,9 @@ from processes import CHROMIUM
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# pytest gives handlers to each logger that does not propagate. With one, torch prints every graph for this.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 
 
 def pytest_runtest_setup(item):

@@ -77,17 +77,17 @@ def summary(error: BaseException) -> str:
     """Our own message in full; for anything else, its class and first line."""
     if isinstance(error, Error):
         return str(error)
-    if _is_out_of_memory(error):
+    if is_out_of_memory(error):
         return "Out of memory. Ask for a larger GPU, or narrow the ranges in `axes`: their ends are verified."
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
-def _is_out_of_memory(error: BaseException | None) -> bool:
+def is_out_of_memory(error: BaseException | None) -> bool:
     if error is None:
         return False
     said = f"{type(error).__name__} {error}"
-    return any(sign in said for sign in _OUT_OF_MEMORY) or _is_out_of_memory(error.__cause__)
+    return any(sign in said for sign in _OUT_OF_MEMORY) or is_out_of_memory(error.__cause__)
 
 
 @contextmanager

@@ -78,10 +78,10 @@ class Log:
         self.traceback(error)
         return cause
 
-    def traceback(self, error: BaseException) -> None:
+    def traceback(self, error: BaseException, is_foreseen: bool = False) -> None:
         if error.__traceback__:
             text = "".join(traceback.format_exception(error)).rstrip()
-            self._say("origin" if isinstance(error, Error) else "traceback", text)
+            self._say("origin" if is_foreseen or isinstance(error, Error) else "traceback", text)
 
     @contextmanager
     def stage(self, text: str) -> Iterator[None]:

@@ -2,6 +2,7 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import diffusers
 import pytest
 import torch
 from torch.export import Dim
@@ -10,9 +11,10 @@ import aotpress
 import toys
 from aotpress import report
 from aotpress.api import optimize_pipeline
-from aotpress.api.dim_specs import family_axes
+from aotpress.api.dim_specs import denoiser_dims, family_axes, spec_axes
 from aotpress.compiler.capture import capture
 from aotpress.compiler.targets import find_targets
+from aotpress.events import Log
 from aotpress.format.manifest import Manifest
 from aotpress.serving.guard import Guard
 from fake_zerogpu import PREAMBLE, FakeScheduler
@@ -146,6 +148,27 @@ def test_a_known_family_gets_its_configs_axes():
     seen = capture(find_targets(pipe, None), [lambda: pipe("a", height=32, width=32, num_inference_steps=1)])
     axis = family_axes(pipe, [record.call for record in seen.records])["image_tokens"]
     assert (axis.dims[0], axis.range) == ("hidden_states[1]", (64, 16384))
+
+
+def test_specs_for_the_whole_transformer_are_set_aside_and_those_for_its_blocks_are_not(capsys):
+    model = aotpress.from_config("tiny-wan").transformer
+    latents = torch.randn(1, model.config.in_channels, 3, 8, 8, device=toys.DEVICE)
+    call = (latents, latents.new_ones(1), latents.new_ones(1, 4, model.config.text_dim))
+    with denoiser_dims(model) as whole:
+        calls = [each.call for each in capture(find_targets(model, None), [lambda: model(*call)]).records]
+    frames, side = Dim("frames", min=2, max=21), Dim("side", min=2, max=52)
+    assert not spec_axes({"hidden_states": {2: frames, 3: 2 * side}}, calls, whole, log := Log("wan", print))
+    assert "set aside" in capsys.readouterr().out
+    assert family_axes(model, calls)
+    assert spec_axes({"hidden_states": {1: Dim("tokens")}}, calls, whole, log).keys() == {"dim_tokens"}
+
+
+def test_a_controlnet_is_a_target_too():
+    pipe = aotpress.from_config("tiny-flux")
+    sizes = {"num_layers": 1, "num_single_layers": 0, "attention_head_dim": 16, "num_attention_heads": 2}
+    controlnet = diffusers.FluxControlNetModel(**sizes)
+    targets = find_targets(diffusers.FluxControlNetPipeline(**pipe.components, controlnet=controlnet), None)
+    assert targets.keys() - find_targets(pipe, None).keys() == {"controlnet.transformer_blocks.0"}
 
 
 @pytest.mark.cuda

@@ -68,3 +68,11 @@ heavy = {{"gradio", "diffusers", "torch._inductor.compile_fx"}} & set(sys.module
 print(json.dumps([report.compiled_calls, sorted(heavy)]))
 """
     assert printed_json(python("-c", script, CXX="/no/compiler", PATH="")) == [3, []]
+
+
+@pytest.mark.parametrize("folder", ["out/packages", "packages"])
+def test_a_folder_that_is_taken_for_a_repo_is_pointed_out(hub, tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / folder).mkdir(parents=True)
+    with pytest.raises(aotpress.Error, match=rf"write \./{folder}\."):
+        aotpress.load(toys.stack(), folder, strict=True)

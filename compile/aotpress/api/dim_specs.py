@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from torch import Tensor, nn
+
 from ..compiler.dynamic_shapes import DimRef, declared_dims
+from ..compiler.targets import denoisers
 from ..config import Axis, read_config, shipped
 from ..core.calls import Call
 from ..core.modules import components
@@ -17,8 +22,34 @@ _OPEN_ENDED = 4
 """A range without an end stops this many times away from the warm-up's size: both ends get verified."""
 
 
-def spec_axes(specs: Mapping[str, Any], calls: Sequence[Call], log: Log) -> dict[str, Axis]:
-    """Dims that share a `Dim` become one axis."""
+@contextmanager
+def denoiser_dims(model: Any) -> Iterator[dict[str, int]]:
+    """Collects how many dims each tensor has that the denoisers are called with, by argument."""
+    found: dict[str, int] = {}
+
+    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+        found.update({name: each.ndim for name, each in given.items() if isinstance(each, Tensor)})
+
+    with ExitStack() as hooks:
+        for denoiser in denoisers(model).values():
+            hooks.enter_context(denoiser.register_forward_pre_hook(note, with_kwargs=True))
+        yield found
+
+
+def spec_axes(
+    specs: Mapping[str, Any], calls: Sequence[Call], whole: Mapping[str, int], log: Log
+) -> dict[str, Axis]:
+    """Dims that share a `Dim` become one axis. `whole` is from `denoiser_dims`."""
+    for name in (name for name, spec in specs.items() if spec and name in whole):
+        dims = {call.tensors[name].ndim for call in calls if name in call.tensors}
+        # Dim 1 of a block's tokens is what a spec for the blocks names. In latents it is the channels.
+        if dims - {whole[name]} and any(dim > 1 for (_, dim), _ in _dims(name, specs[name])):
+            log.warning(
+                f"dynamic_shape_specs is set aside for the family's axes: `{name}` has {whole[name]} dims in "
+                f"the transformer and {min(dims)} in the blocks, which are what is compiled"
+            )
+            return {}
     axes: dict[str, Axis] = {}
     for argument, spec in specs.items():
         found = [(ref, dim) for ref, dim in _dims(argument, spec) if _sizes(ref, calls)]

@@ -36,7 +36,7 @@ from ..serving.patcher import Patcher
 from ..serving.report import Report
 from ..sources.base import LiveWorkload
 from ..store import Location, Store, open_store
-from .dim_specs import family_axes, spec_axes
+from .dim_specs import denoiser_dims, family_axes, spec_axes
 from .publish import as_build_errors, environment_of, live_build_key
 from .warm_ups import example_calls, warm_ups
 
@@ -162,11 +162,12 @@ class _WarmUpBuilder(LiveBuilder):
         return outcome
 
     def _on_gpu(self, published: Patcher, folder: Path, log: Log) -> BuildOutcome:
-        seen = capture_calls(self.workload, self.config, seed=1)
+        with denoiser_dims(model := self.workload.model) as whole:
+            seen = capture_calls(self.workload, self.config, seed=1)
         if _serves(published, seen):
             return AlreadyPublished()
         calls = [record.call for record in seen.records]
-        axes = spec_axes(self.optimizer.specs or {}, calls, log) or family_axes(self.workload.model, calls)
+        axes = spec_axes(self.optimizer.specs or {}, calls, whole, log) or family_axes(model, calls)
         config = self.config.model_copy(update={"axes": axes})
         return build(self.workload, config, self.build_key, environment_of(seen), folder, log)
 

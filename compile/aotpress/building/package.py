@@ -9,13 +9,14 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from ..compiler.capture import Capture, capture
-from ..compiler.dynamic_shapes import declared_dims
+from ..compiler.coverage import coverage
+from ..compiler.dynamic_shapes import declared_dims, declared_integers
 from ..compiler.graphs import Compiler
 from ..compiler.inductor import start_workers
 from ..compiler.lora_inputs import lora_targets
 from ..compiler.precision import Precision, quantized
 from ..compiler.stock_format import StockFormat
-from ..compiler.targets import block_lists, find, find_auxiliary, find_targets
+from ..compiler.targets import find, find_auxiliary, find_targets
 from ..compiler.verify import Verifier
 from ..config import Config, suggestion
 from ..core.lora import lora_removed
@@ -29,6 +30,7 @@ from ..quantization.apply import require_support
 from ..serving.loader import unpatched
 from ..sources.base import Workload
 from ..version import __version__
+from .descent import descend
 
 
 def build(
@@ -97,22 +99,29 @@ class Compilation:
         self._build_key = build_key
         self._environment = environment
         self._precision = precision
-        self._lora = lora
         self._folder = folder
         self._log = log
 
         if build_key.stock_format and config.auxiliary:
             log.info("the stock format has no place for `auxiliary` modules, so they are left out")
             config = config.model_copy(update={"auxiliary": ()})
-        self._start(config)
-        may_retry = not (self._compiler.is_building or config.targets or config.axes)
-        if may_retry and (blocks := block_lists(workload.model)):
-            log.info(f"the model does not compile as a whole, so its blocks are next: {', '.join(blocks)}")
-            self._start(config := config.model_copy(update={"targets": blocks}))
-        self._compiler.require_any()
+        compiler = self._compiler = Compiler(folder, environment, config, build_key.max_autotune, lora, log)
+        with log.stage("capture"):
+            traced = capture_calls(workload, config, seed=1)
+        self._stock = StockFormat(
+            workload.model, workload.examples, compiler.passes, compiler.options, config.gate, log
+        )
+        check = self._stock.require_supported if build_key.stock_format else lambda _: None
+        check(traced)
+        descent = descend(compiler, workload, config, traced, check, log)
+        self._traced, self._splits = descent.traced, descent.splits
+        compiler.require_any()
         with log.stage("capture fresh inputs"):
+            served = {
+                path: each for path, each in named_modules(workload.model).items() if path in compiler.paths
+            }
             like = self._traced if workload.may_be_interrupted else None
-            self._fresh = capture_calls(workload, config, seed=2, like=like)
+            self._fresh = capture(served, workload.examples(2), like, descent.parts)
 
     def finish(self) -> VerifiedPackage:
         """Wait for the C++ compiler, and put each graph through the gate."""
@@ -125,6 +134,7 @@ class Compilation:
         _require_outputs(self._config, verified)
         with log.stage("time the graphs"):
             graphs = self._without_slower_auxiliary(list(map(verifier.measure, verified)))
+            share = self._coverage([graph for graph in graphs if not graph.auxiliary])
 
         compiled = Package(
             name=empty.name,
@@ -141,9 +151,16 @@ class Compilation:
             failures=compiled.failures,
             inductor_options=compiler.options,
             passes={name: each.version for name, each in compiler.passes.items()},
-            stock=self._stock.make(compiled, self._folder, self._traced) if self._stock else None,
+            stock=self._stock.make(compiled, self._folder, self._traced)
+            if self._build_key.stock_format
+            else None,
+            splits=self._splits,
+            coverage=share,
         )
-        log.info(f"verified: maxdiff {package.maxdiff:.2e}, speed-up {package.speedup:.2f}x")
+        covered = f", in {share:.0%} of a step's time" if share is not None else ""
+        log.info(f"verified: maxdiff {package.maxdiff:.2e}, speed-up {package.speedup:.2f}x{covered}")
+        if package.covers_little:
+            log.warning("this package covers less than half of a step, so the model gains little from it")
         if package.slower_than_eager:
             log.warning(f"this package is slower than eager on {self._environment.hardware}")
         return package
@@ -161,27 +178,16 @@ class Compilation:
                     (self._folder / file).unlink()
         return tuple(graph for graph in graphs if graph.name not in slower)
 
-    def _start(self, config: Config) -> None:
-        workload, log = self._workload, self._log
-        compiler = Compiler(
-            self._folder, self._environment, config, self._build_key.max_autotune, self._lora, log
-        )
-        with log.stage("capture"):
-            traced = capture_calls(workload, config, seed=1)
-        stock = None
-        if self._build_key.stock_format:
-            stock = StockFormat(
-                workload.model, workload.examples, compiler.passes, compiler.options, config.gate, log
-            )
-            stock.require_supported(traced)
-        compiler.start(traced, find_auxiliary(workload.model, config))
-        self._compiler, self._traced, self._stock = compiler, traced, stock
+    def _coverage(self, graphs: Sequence[Graph]) -> float | None:
+        workload = self._workload
+        modules, targets = named_modules(workload.model), find_targets(workload.model, self._config.targets)
+        return coverage(modules, targets, graphs, workload.examples(1)[0], workload.may_be_interrupted)
 
 
-def capture_calls(workload: Workload, config: Config, seed: int, like: Capture | None = None) -> Capture:
+def capture_calls(workload: Workload, config: Config, seed: int) -> Capture:
     """The calls that the examples make to the config's targets."""
     targets = find_targets(workload.model, config.targets) | find_auxiliary(workload.model, config)
-    found = capture(targets, workload.examples(seed), like)
+    found = capture(targets, workload.examples(seed))
     if not found.groups and not found.unsupported:
         raise BuildError(
             "The examples never call a target. Check `targets`, and that each example runs the model."
@@ -189,7 +195,11 @@ def capture_calls(workload: Workload, config: Config, seed: int, like: Capture |
     for name, axis in config.axes.items():
         if axis.targets:
             find(axis.targets, named_modules(workload.model), f"The `targets` of the axis `{name}`")
-        calls = [record.call for record in found.records if name in config.axes_of(record.path)]
+        calls = [
+            record.call.with_size_arguments(declared_integers(record.call, config.axes))
+            for record in found.records
+            if name in config.axes_of(record.path)
+        ]
         if calls and not axis.optional and not any(declared_dims(call, axis) for call in calls):
             tensors = ", ".join(dict.fromkeys(path for call in calls for path in call.tensors))
             raise ConfigError(f"The axis `{name}` is in no call: {axis.dims[0]} is not a dim of {tensors}.")

@@ -8,7 +8,7 @@ from ..compiler.verify import loaded
 from ..config import Gate
 from ..errors import ConfigError, GateError
 from ..events import Log
-from ..format.manifest import Package, Samples
+from ..format.manifest import Samples, VerifiedPackage
 from ..sources.base import SampledWorkload
 from ..sources.samples import Sample
 
@@ -24,12 +24,18 @@ def eager_sample(workload: SampledWorkload, log: Log) -> Sample | None:
 
 
 def compared_samples(
-    workload: SampledWorkload, eager: Sample | None, package: Package, bounds: Gate, folder: Path, log: Log
+    workload: SampledWorkload,
+    eager: Sample | None,
+    package: VerifiedPackage,
+    bounds: Gate,
+    folder: Path,
+    log: Log,
 ) -> Samples | None:
     """Makes the AOTI sample, and saves both."""
     with log.stage("sample with AOTI"), loaded(workload.model, package, folder, strict=False) as report:
         compiled = workload.sample()
-    if not package.failures and (report.eager_calls or not report.compiled_calls):
+    may_run_eager = package.failures or package.splits
+    if (report.eager_calls and not may_run_eager) or not (report.compiled_calls or package.failures):
         reason = next(iter(report.reasons), "no target was called")
         raise GateError(
             f"The sample did not run compiled: {reason}. Raise `capture_steps`, so that capture sees it."

@@ -31,6 +31,7 @@ def result_row(result: Result) -> dict[str, Any]:
         "location": result.location,
         "maxdiff": result.manifest and result.manifest.maxdiff,
         "speedup": result.manifest and result.manifest.speedup,
+        "coverage": result.manifest and result.manifest.coverage,
     }
 
 

@@ -6,26 +6,27 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ..config import Axis
 from ..core.calls import Call
-from ..errors import BuildError
-from .dynamic_shapes import DynamicDim, dynamic_dims, traceable, with_dependent_dims
+from .dynamic_shapes import AxisError, DynamicDim, dynamic_dims, traceable, with_dependent_dims
 from .export import FixedAxisError, TracedModule
 
 
 def exported_with_axes(
     trace: Callable[[Call, Sequence[DynamicDim]], TracedModule],
     calls: Sequence[Call],
+    unserved: Sequence[Call],
     axes: Mapping[str, Axis],
     unread: Collection[str],
     autograd: bool,
 ) -> TracedModule:
+    """All the `calls` give the ranges. The code is traced along the branches that an `unserved` one takes."""
     dims = dynamic_dims(calls, axes, unread)
     declared = [each.ref for each in dims if each.declared]
     if autograd:
         if declared:
-            raise BuildError("it runs autograd, which is traced at fixed sizes. Remove `axes`.")
-        return trace(calls[0], ())
+            raise AxisError("it runs autograd, which is traced at fixed sizes. Remove `axes`.")
+        return trace(unserved[0], ())
 
-    call = traceable(calls, dims)
+    call = traceable(unserved, dims)
     traced = trace(call, dims)
     try:
         traced.signature()

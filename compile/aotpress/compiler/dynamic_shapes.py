@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..config import Axis
 from ..core.calls import Call
 from ..errors import BuildError
 from ..format.paths import path_matches
-from ..format.signature import axis_name
+from ..format.signature import Signature, all_hold, axis_name
 
 DimRef = tuple[str, int]
 """An argument's path, and one of its dimensions."""
@@ -21,6 +22,10 @@ DimRef = tuple[str, int]
 _ALL_CORNERS_UP_TO = 5
 """Axes. Each one more doubles the corners."""
 _SEARCHED_CORNERS = 4096
+
+
+class AxisError(BuildError):
+    """An axis does not fit the model or its examples. The config is at fault, and not the module."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,11 @@ def dynamic_dims(
         dependents |= {ref: _dependent(calls, ref, found[refs[0]]) for ref in refs[1:]}
         require_in_range(name, axis, _sizes(calls, refs[0]))
 
+    for ref in ((path, 0) for path in calls[0].size_arguments):
+        followed = (each for each in found.values() if len(_distances(calls, ref, each.ref)) == 1)
+        if len(_sizes(calls, ref)) > 1 and (leader := next(followed, None)):
+            dependents.setdefault(ref, _dependent(calls, ref, leader))
+
     for path, tensor in calls[0].tensors.items():
         for ref in ((path, dim) for dim in range(tensor.ndim) if path not in unread):
             if len(_sizes(calls, ref)) > 1 or ref in dependents:
@@ -58,20 +68,22 @@ def dynamic_dims(
 
 
 def require_in_range(name: str, axis: Axis, sizes: Iterable[int]) -> None:
-    for size in sizes:
-        if not axis.range[0] <= size <= axis.range[1]:
-            raise BuildError(f"an example has {name} = {size}, outside {list(axis.range)}. Widen the range.")
+    for reason in _outside(name, axis, sizes):
+        raise AxisError(reason)
 
 
 def out_of_range(calls: Sequence[Call], axes: Mapping[str, Axis]) -> str | None:
     """Why the axes do not cover these calls, if they do not."""
-    try:
-        for name, axis in axes.items():
-            for ref in declared_dims(calls[0], axis)[:1]:
-                require_in_range(name, axis, _sizes(calls, ref))
-    except BuildError as error:
-        return str(error)
-    return None
+    firsts = ((name, ref) for name, axis in axes.items() for ref in declared_dims(calls[0], axis)[:1])
+    return next(
+        (each for name, ref in firsts for each in _outside(name, axes[name], _sizes(calls, ref))), None
+    )
+
+
+def declared_integers(call: Call, axes: Mapping[str, Axis]) -> set[str]:
+    """The integer arguments that the axes name."""
+    patterns = [pattern for axis in axes.values() for pattern, _ in axis.refs]
+    return {path for path in call.integers() if any(path_matches(each, path) for each in patterns)}
 
 
 def with_dependent_dims(dims: Sequence[DynamicDim], call: Call, refs: Iterable[DimRef]) -> list[DynamicDim]:
@@ -142,18 +154,40 @@ def corners(axes: Mapping[str, tuple[int, int]]) -> Iterator[tuple[dict[str, int
         yield {axis: axes[axis][end] for axis, end in zip(axes, ends, strict=True)}, index < len(required)
 
 
+def narrowed(signature: Signature, served: Mapping[str, int]) -> Signature:
+    """With each axis cut to where the conditions hold, but no further than to the sizes `served`."""
+    axes = dict(signature.axes)
+
+    def is_reached(axis: str, size: int) -> bool:
+        ends = [each for each, _ in corners({name: axes[name] for name in axes if name != axis})] or [{}]
+        return any(all_hold(signature.conditions, each | {axis: size}) for each in ends)
+
+    for axis, (low, high) in signature.axes.items():
+        inwards = (range(low, served[axis]), range(high, served[axis], -1))
+        low, high = (next(filter(partial(is_reached, axis), each), served[axis]) for each in inwards)
+        axes[axis] = low, high
+    return signature.model_copy(update={"axes": axes})
+
+
 def _dependent(calls: Sequence[Call], ref: DimRef, axis: DynamicDim) -> DynamicDim:
     """Where tracing does not tie it to its axis, it gets the same range, at its distance from that axis."""
-    observed = _observed(calls, ref)
-    distances = {
-        call.tensors[ref[0]].shape[ref[1]] - call.tensors[axis.ref[0]].shape[axis.ref[1]] for call in calls
-    }
+    observed, distances = _observed(calls, ref), _distances(calls, ref, axis.ref)
     if observed.high == 1 and distances != {0}:  # it broadcasts
         return observed
     if len(distances) == 1:
         (distance,) = distances
         observed = replace(observed, low=max(axis.low + distance, 1), high=axis.high + distance)
     return replace(observed, follows=axis.name)
+
+
+def _distances(calls: Sequence[Call], a: DimRef, b: DimRef) -> set[int]:
+    return {call.tensors[a[0]].shape[a[1]] - call.tensors[b[0]].shape[b[1]] for call in calls}
+
+
+def _outside(name: str, axis: Axis, sizes: Iterable[int]) -> Iterator[str]:
+    for size in sizes:
+        if not axis.range[0] <= size <= axis.range[1]:
+            yield f"an example has {name} = {size}, outside {list(axis.range)}. Widen the range."
 
 
 def _observed(calls: Sequence[Call], ref: DimRef) -> DynamicDim:

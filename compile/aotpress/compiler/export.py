@@ -29,9 +29,10 @@ from ..errors import BuildError
 from ..format.signature import NOTHING, Output, Signature, TensorSpec
 from ..quantization import names_for
 from ..tracing.errors import located
-from ..tracing.sizes import written
+from ..tracing.sizes import spelt_out, written
+from . import workarounds
 from .behaviour import Behaviour
-from .dynamic_shapes import DimRef, DynamicDim
+from .dynamic_shapes import AxisError, DimRef, DynamicDim
 from .inductor import generate
 from .lora_inputs import example_inputs, lora_applied
 from .passes import Passes, applicable
@@ -43,7 +44,7 @@ from .value_checks import add_value_checks
 _Tensors = Sequence[Tensor]
 
 
-class FixedAxisError(BuildError):
+class FixedAxisError(AxisError):
     """Tracing found that a declared axis can have one size only."""
 
 
@@ -74,6 +75,7 @@ class TracedModule:
         behaviour = Behaviour.of(module, call, environment.device)
         self.weights = behaviour.weights()
         self.factors = behaviour.trace.factors
+        self.custom_operations = tuple(sorted(behaviour.trace.custom_operations))
         self.has_layers = bool(behaviour.layers) and type(module) is not nn.Linear
         self.with_lora = functools.partial(
             TracedModule, module, call, dims, passes, environment, unread, quantized_attention, True
@@ -101,6 +103,7 @@ class TracedModule:
                 Substitution({key: given[key] for key in outside}) if outside else nullcontext(),
                 factors_substituted(behaviour.trace, factors, environment.device),
                 lora_applied(layers, lora),
+                workarounds.EqualKeysAndValues(),
             ):
                 result = call.with_tensors(dict(zip(paths, arguments, strict=True))).run(
                     original_forward(module)
@@ -138,6 +141,9 @@ class TracedModule:
         except GuardOnDataDependentSymNode as error:
             raise BuildError(located("it branches on a tensor's values", error)) from error
         _require_no_weights(self._exported, dict(bindings.items()))
+        workarounds.subtract_complex_by_adding(self._exported.graph_module)
+        if not call.autocast:
+            workarounds.keep_casts_to_half(self._exported.graph_module)
         add_value_checks(self._exported.graph_module, self.checks_values)
 
         fakes = [node.meta["val"] for node in self._exported.graph.find_nodes(op="placeholder")]
@@ -151,6 +157,8 @@ class TracedModule:
         self._bound_sizes()
         for name in (name for name, count in self.matches.items() if count):
             options = {**self._passes[name].inductor_options, **options}
+        if not self._environment.cuda:
+            workarounds.require_cpu_dtypes(self._exported.graph)
         with _tracing():
             return generate(self._exported, file, self._environment, options)
 
@@ -158,7 +166,13 @@ class TracedModule:
         """The calls that the graph is right for. Compiling may assume more about them, so ask afterwards."""
         axes, solution = self._axes()
         ranges = {symbol: ValueRanges(each.low, each.high) for symbol, each in axes.items()}
-        conditions = (each.xreplace(solution) for each in self._assumptions())
+        # A condition with other symbols is on a tensor's values, and the graph checks it for itself.
+        conditions = [
+            each
+            for each in (assumed.xreplace(solution) for assumed in self._assumptions())
+            if each.free_symbols <= set(axes) and not _always(each, ranges)
+        ]
+        traced = {each.name: self.call.tensors[each.ref[0]].shape[each.ref[1]] for each in axes.values()}
         return Signature(
             tensors={
                 path: TensorSpec(
@@ -172,20 +186,14 @@ class TracedModule:
             },
             constants=self.call.constants,
             axes={each.name: (each.low, each.high) for each in axes.values()},
-            # A condition with other symbols is on a tensor's values, and the graph checks it for itself.
-            conditions=tuple(
-                dict.fromkeys(
-                    str(written(each))
-                    for each in conditions
-                    if each.free_symbols <= set(axes) and not _always(each, ranges)
-                )
-            ),
+            conditions=tuple(dict.fromkeys(text for each in conditions for text in spelt_out(each, traced))),
             optional=tuple(
                 path
                 for path, each in self.call.constants.items()
                 if path.endswith("_kwargs") and each in NOTHING
             ),
             unread=tuple(sorted(self._unread)),
+            size_arguments=self.call.size_arguments,
             factors=tuple(
                 path
                 for path, each in self.call.scalars.items()

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from ..config import Config
+from ..config import Axis, Config
 from ..core.calls import Call, describe_tensor
 from ..core.fingerprint import Fingerprint
 from ..core.structure import Structure
 from ..core.timing import milliseconds
 from ..core.weights import Weights
 from ..environment import Environment
-from ..errors import BuildError
-from ..events import Log
+from ..errors import BuildError, is_out_of_memory
+from ..events import Log, redact
 from ..format import structure_file, symbols
 from ..format.graph import CompiledGraph, ExportedGraph, graph_stem, lora_file
 from ..format.manifest import sha256
@@ -31,13 +31,15 @@ from .attention import choice
 from .axes import exported_with_axes
 from .behaviour import Behaviour, recorded_operations, untied
 from .capture import CallGroup, Capture, CapturedCall
-from .dynamic_shapes import corners, out_of_range
+from .cures import explained
+from .dynamic_shapes import AxisError, corners, narrowed, out_of_range
 from .export import TracedModule
 from .inductor import MAX_AUTOTUNE, inductor_options
 from .passes import require_known, switched_on
 from .per_sample import BatchAxis
 from .purity import require_pure
 from .sharing import joined
+from .size_arguments import with_size_arguments
 
 _MIN_SPEED_RATIO = 0.995
 """Less than half a percent is noise."""
@@ -55,6 +57,14 @@ class _PendingGraph:
     lora: Future[None] | None
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Of calls that no graph can serve, although one might serve the parts of their modules."""
+
+    paths: tuple[str, ...]
+    cause: str
+
+
 class Compiler:
     """Writes the graphs of one package into its folder. A group that fails does not stop the others."""
 
@@ -70,12 +80,15 @@ class Compiler:
         """`lora` has the paths of the targets whose graphs also get a form that takes LoRAs."""
         self._lora = lora
         self.failures: list[str] = []
+        self.divisible: Collection[str] = ()
+        """Modules whose blocks are to be tried next, unless one graph serves all their sizes."""
         self.options = inductor_options(environment, config)
         require_known(config.passes)
         self.passes = switched_on(config.passes)
-        self._variants = {"": self.options} | (
-            {".tuned": self.options | MAX_AUTOTUNE} if max_autotune else {}
-        )
+        self._variants = {"": self.options}
+        if max_autotune:  # the tuned graph has to beat one that is not tuned
+            plain = {name: each for name, each in self.options.items() if name not in MAX_AUTOTUNE}
+            self._variants = {"": plain, ".tuned": self.options | MAX_AUTOTUNE}
         self._pending: list[_PendingGraph] = []
         self._folder = folder
         self._environment = environment
@@ -83,64 +96,77 @@ class Compiler:
         self._log = log
 
     @property
-    def is_building(self) -> bool:
-        return bool(self._pending)
+    def paths(self) -> set[str]:
+        """Of the modules that have a graph so far."""
+        return {path for each in self._pending for path in each.graph.modules}
 
     def require_any(self) -> None:
         if not self._pending:
             raise self._nothing_compiled()
 
-    def start(self, capture: Capture, auxiliary: Collection[str]) -> None:
+    def start(
+        self,
+        capture: Capture,
+        modules: Mapping[str, nn.Module],
+        axes_of: Callable[[CallGroup], Mapping[str, Axis]],
+        is_auxiliary: bool = False,
+    ) -> list[Refusal]:
         """Does all that needs the GPU. The C++ goes on building in the background."""
+        unsupported: dict[str, list[str]] = {}
         for path, why in capture.unsupported.items():
-            self.failures.append(self._log.failure(BuildError(why), path or "The model"))
-        groups = joined(capture.groups.values(), self._environment.device)
-        others = [group for group in groups if all(path in auxiliary for path in group.paths)]
-        for group in (each for each in groups if not any(each is other for other in others)):
-            self._start(group, is_auxiliary=False)
-        for group in others if self._pending else ():
-            path, calls = group.records[0].path, [record.call for record in group.records]
-            if reason := out_of_range(calls, self._config.axes_of(path)):
-                self._log.warning(f"{path} is left to eager: {reason}")
-            else:
-                self._start(group, is_auxiliary=True)
+            unsupported.setdefault(explained(BuildError(why), modules[path]), []).append(path)
+        refusals = [
+            Refusal(tuple(paths), f"{_named(modules[paths[0]], paths[0])}: {why}")
+            for why, paths in unsupported.items()
+        ]
+        device = self._environment.device
+        for group in with_size_arguments(joined(capture.groups.values(), device), axes_of, device):
+            record, axes = group.records[0], axes_of(group)
+            if is_auxiliary and (reason := out_of_range([each.call for each in group.records], axes)):
+                self._log.warning(f"{record.path} is left to eager: {reason}")
+                continue
+            try:
+                self._cover(group, axes, is_auxiliary)
+            except Exception as error:  # noqa: BLE001  Export and Inductor raise anything.
+                culprit = _named(record.module, record.path)
+                if isinstance(error, AxisError) or is_out_of_memory(error):
+                    self.failures.append(self._log.failure(error, culprit))
+                else:
+                    cause = redact(f"{culprit}: {explained(error, record.module)}")
+                    refusals.append(Refusal(tuple(group.paths), cause))
+                    self._log.traceback(error, is_foreseen=True)
+        return refusals
 
     def finish(self) -> Iterator[CompiledGraph]:
         """Each as soon as its C++ is built, so that the gate runs while that of the others still builds."""
         has_target = False
         for pending in self._pending:
-            finished = []
-            with (
-                self._log.stage(f"wait for the C++ of {pending.graph.name}"),
-                self._isolating_failures(pending.graph.module_class, pending.graph.modules[0]),
-            ):
-                finished.append(self._finish(pending))
-            has_target |= any(not each.auxiliary for each in finished)
-            yield from finished
+            try:
+                with self._log.stage(f"wait for the C++ of {pending.graph.name}"):
+                    finished = self._finish(pending)
+            except Exception as error:  # noqa: BLE001  One graph's failure must not stop the others.
+                culprit = _named(pending.record.module, pending.graph.modules[0])
+                self.failures.append(self._log.failure(error, culprit))
+            else:
+                has_target |= not finished.auxiliary
+                yield finished
         if not has_target:
             raise self._nothing_compiled()
 
     def _nothing_compiled(self) -> BuildError:
-        return BuildError(f"Nothing compiled. {self.failures[0]}")
+        return BuildError(f"Nothing compiled. {next(iter(self.failures), 'The examples call no target.')}")
 
-    @contextmanager
-    def _isolating_failures(self, module_class: str, path: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001  Export and Inductor raise anything.
-            self.failures.append(self._log.failure(error, f"{module_class} at {path or 'the top'}"))
-
-    def _start(self, group: CallGroup, is_auxiliary: bool) -> None:
-        with self._isolating_failures(group.module_class, next(iter(group.paths))):
-            self._cover(group, is_auxiliary)
-
-    def _cover(self, group: CallGroup, is_auxiliary: bool) -> None:
+    def _cover(self, group: CallGroup, axes: Mapping[str, Axis], is_auxiliary: bool) -> None:
         """One graph, unless the model's code takes different paths for different sizes."""
         waiting = group.records
         require_pure(waiting[0].module, waiting[0].call)
         while waiting:
-            alike = [each for each in waiting if _unit_dims(each.call) == _unit_dims(waiting[0].call)]
-            pending = self._compile(group, alike, is_auxiliary)
+            unit_dims = _unit_dims(waiting[0].call)
+            alike, unserved = (
+                [each for each in some if _unit_dims(each.call) == unit_dims]
+                for some in (group.records, waiting)
+            )
+            pending = self._compile(group, alike, unserved, axes, is_auxiliary)
             signature = pending.graph.signature
             left = [record for record in waiting if not accepts(signature, record.call)]
             if len(left) == len(waiting):
@@ -149,7 +175,7 @@ class Compiler:
                     future.exception()
                     file.unlink(missing_ok=True)
                 reason = signature.mismatch(left[0].call.constants, left[0].call.tensor_meta())
-                raise BuildError(
+                raise AxisError(
                     f"its graph serves none of the examples: {reason}. Add an example of another size."
                 )
             self._pending.append(pending)
@@ -159,18 +185,26 @@ class Compiler:
                 )
 
     def _compile(
-        self, group: CallGroup, records: Sequence[CapturedCall], is_auxiliary: bool
+        self,
+        group: CallGroup,
+        records: Sequence[CapturedCall],
+        unserved: Sequence[CapturedCall],
+        axes: Mapping[str, Axis],
+        is_auxiliary: bool,
     ) -> _PendingGraph:
+        """For the `unserved` ones among the records, and for as many of the others as come with them."""
         name = self._unused_name(group.module_class)
         module, calls = records[0].module, [record.call for record in records]
-        axes = self._config.axes_of(records[0].path)
         device, files, batch = self._environment.device, {}, BatchAxis.of(records, axes)
-        exported_calls = list(map(batch.first_sample, calls)) if batch else calls
-        autograd = Behaviour.of(module, calls[0], device).trace.options.autograd
+        every, waiting = (
+            [batch.first_sample(each.call) if batch else each.call for each in some]
+            for some in (records, unserved)
+        )
+        autograd = Behaviour.of(module, unserved[0].call, device).trace.options.autograd
         may_quantize = self._config.attention == "8bit" and "quantized_attention" in self.passes
         attention = choice.fastest(
             module,
-            exported_calls[0],
+            waiting[0],
             autograd,
             may_quantize and not is_auxiliary,
             self._environment,
@@ -186,7 +220,11 @@ class Compiler:
         )
         with untied(module), choice.preferring(attention.backend):
             with self._log.stage(f"export {name}"):
-                traced = exported_with_axes(trace, exported_calls, axes, group.unread, autograd)
+                traced = exported_with_axes(trace, every, waiting, axes, group.unread, autograd)
+            if records[0].path in self.divisible and not all(
+                map(partial(accepts, traced.signature()), every)
+            ):
+                raise BuildError("its code fixes the sizes that it is traced at")
             counts = ", ".join(f"{each} {count}" for each, count in traced.matches.items())
             self._log.info(f"{name}: matches by pass: {counts}" if counts else f"{name}: no pass is applied")
             for suffix, options in self._variants.items():
@@ -197,6 +235,9 @@ class Compiler:
             if not autograd and self._serves_lora(group):
                 lora, lora_matches = self._compile_for_lora(name, traced, signature)
             signature = batch.added_to(signature) if batch else signature
+            served = [each for each in unserved if accepts(signature, each.call)]
+            if served and not all(accepts(signature, each) for each in calls):  # other graphs have the rest
+                signature = narrowed(signature, signature.sizes(served[0].call.tensor_meta()))
             sizes = _traced_sizes(signature, traced.call, calls)
             operations = tuple(
                 recorded_operations(
@@ -228,10 +269,10 @@ class Compiler:
             quantized_attention=attention.quantized,
             matches=traced.matches,
             lora_matches=lora_matches,
+            custom_operations=traced.custom_operations,
             factor_count=len(traced.factors),
         )
-        record = next((each for each in records if accepts(signature, each.call)), records[0])
-        return _PendingGraph(graph, record, structure.fingerprint, files, lora)
+        return _PendingGraph(graph, (served or unserved)[0], structure.fingerprint, files, lora)
 
     def _serves_lora(self, group: CallGroup) -> bool:
         """Its modules may be the blocks of a target that did not compile as a whole."""
@@ -248,7 +289,7 @@ class Compiler:
         try:
             with self._log.stage(f"export and compile {name} for LoRAs"):
                 traced = plain.with_lora()
-                future = traced.compile(file := self._folder / lora_file(name), self.options)
+                future = traced.compile(file := self._folder / lora_file(name), self._variants[""])
             if (narrower := traced.signature()).tensors != signature.tensors or (
                 set(narrower.conditions) - set(signature.conditions)
             ):
@@ -309,6 +350,10 @@ class Compiler:
         return f"{stem}-{same_class + 1}" if same_class else stem
 
 
+def _named(module: nn.Module, path: str) -> str:
+    return f"{type(module).__name__} at {path or 'the top'}"
+
+
 def _unit_dims(call: Call) -> list[tuple[str, int]]:
     """Where carried state has one entry, as a cache has after one frame. No dynamic dim covers that."""
     shapes = ((path, call.tensors[path].shape) for path in call.contained())
@@ -326,5 +371,6 @@ def _traced_sizes(signature: Signature, exported: Call, calls: Sequence[Call]) -
 
 def accepts(signature: Signature, call: Call) -> bool:
     """Without the leeway of the guard, which traces a call that is spelt otherwise before it trusts it."""
+    call = call.with_size_arguments(signature.size_arguments)
     is_alike = signature.masked(call.constants) == signature.masked(signature.constants)
     return is_alike and signature.mismatch(call.constants, call.tensor_meta()) is None

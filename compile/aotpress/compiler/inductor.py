@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -167,10 +168,13 @@ def _run(command: str, folder: Path) -> None:
     if done.returncode:
         lines = done.stderr.strip().splitlines()
         said = next((line for line in lines if "error" in line), lines[-1] if lines else "no message")
-        raise BuildError(
-            f"the C++ compiler ended with status {done.returncode}: {said[-300:]}. "
-            "Check the free memory and disk, and run `aotpress doctor`."
+        is_in_the_code = re.search(r"\.(cpp|h):\d+:\d+: error", said)
+        cure = (
+            "Inductor wrote code that does not compile. Choose `targets` further inside."
+            if is_in_the_code
+            else "Check the free memory and disk, and run `aotpress doctor`."
         )
+        raise BuildError(f"the C++ compiler ended with status {done.returncode}: {said[-300:]}. {cure}")
 
 
 def descriptors_in_cpp() -> AbstractContextManager[Any]:

@@ -9,10 +9,9 @@ import torch
 
 from ..config import Axis
 from ..core.calls import Call
-from ..errors import BuildError
 from ..format.signature import Signature
 from .capture import CapturedCall
-from .dynamic_shapes import declared_dims, require_in_range
+from .dynamic_shapes import AxisError, declared_dims, require_in_range
 
 
 @dataclass(frozen=True)
@@ -30,9 +29,7 @@ class BatchAxis:
                 require_in_range(name, axis, sizes[refs[0]])
                 for path, output in records[0].outputs.items():
                     if output.shape[:1] != (sizes[refs[0]][0],):
-                        raise BuildError(
-                            f"`{path}` does not have `{name}` as its dim 0. Remove `per_sample`."
-                        )
+                        raise AxisError(f"`{path}` does not have `{name}` as its dim 0. Remove `per_sample`.")
                 return cls(name, axis.range, dict(ref for ref in refs if sizes[ref] == sizes[refs[0]]))
         return None
 

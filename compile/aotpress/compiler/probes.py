@@ -74,8 +74,8 @@ def probes(graph: CompiledGraph, records: Sequence[CapturedCall]) -> Iterator[Pr
     if unverified:
         axis, end = min(unverified)
         raise GateError(
-            f"{graph.name} does not hold at {axis} = {end}. Narrow the range of that axis to where this is "
-            f"true: {', '.join(signature.conditions) or 'every size is positive'}."
+            f"{graph.name} does not hold at {axis} = {end}. Add an example of that size, or narrow the range "
+            f"to where this is true: {', '.join(signature.conditions) or 'every size is positive'}."
         )
 
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from ..config import Gate
 from ..core.accuracy import compare
 from ..core.calls import Call
+from ..core.containers import Stateful
 from ..core.forward import forwards_replaced, original_forward
 from ..core.modules import components, named_modules
 from ..core.structure import Structure
@@ -68,6 +69,10 @@ class StockFormat:
                 raise _refusal(f"{name} {what}, and it would run one graph for all")
         for record in traced.records:
             bindings, name = Structure.of(record.module).bindings, type(record.module).__name__
+            with torch.no_grad():
+                is_stateful = type(record.call.run(original_forward(record.module))) is Stateful
+            if is_stateful or record.call.objects:
+                raise _refusal(f"{name} carries state in an argument, which it would not assign")
             saved = set(map(id, record.module.state_dict(keep_vars=True).values()))
             for path, tensor in bindings.items():
                 if id(tensor) not in saved:
@@ -80,10 +85,8 @@ class StockFormat:
         loader, folders = _layout(self.model, package)
         checks: list[Check] = []
         for graph in package.graphs:
-            if graph.output.kind == "stateful":
-                raise _refusal(
-                    f"{graph.module_class} carries state in an argument, which it would not assign"
-                )
+            if graph.signature.size_arguments:
+                raise _refusal(f"it would keep one value of `{graph.signature.size_arguments[0]}`")
             with (
                 tempfile.TemporaryDirectory() as scratch,
                 self.log.stage(f"make {graph.name} in the stock format"),

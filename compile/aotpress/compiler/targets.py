@@ -12,7 +12,7 @@ from ..core.modules import components, named_modules
 from ..errors import ConfigError
 from ..format.paths import path_matches, with_wildcards
 
-_DENOISERS = ("transformer", "unet", "prior")
+_DENOISERS = ("transformer", "unet", "prior", "controlnet")
 
 
 def find_targets(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Module]:
@@ -23,7 +23,7 @@ def find_targets(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Mod
     else:
         paths = [path for each in patterns for path in find([each], modules, f"The target {each!r}")]
     # A graph includes all that is inside its module.
-    outermost = {path for path in paths if not any(_contains(other, path) for other in paths)}
+    outermost = {path for path in paths if not any(contains(other, path) for other in paths)}
     return {path: module for path, module in modules.items() if path in outermost}
 
 
@@ -33,23 +33,8 @@ def find_auxiliary(model: Any, config: Config) -> dict[str, nn.Module]:
     return {
         path: module
         for path, module in find_targets(model, config.auxiliary).items()
-        if not any(path == each or _contains(path, each) or _contains(each, path) for each in targets)
+        if not any(path == each or contains(path, each) or contains(each, path) for each in targets)
     }
-
-
-def block_lists(model: Any) -> tuple[str, ...]:
-    """Patterns for the lists of blocks in the denoisers that declare none, and so are targets as a whole."""
-    parts = components(model)
-    lists = [
-        path
-        for name in _defaults(model)
-        if name in parts
-        for path, module in parts[name].named_modules(prefix=name)
-        if isinstance(module, nn.ModuleList) and next(module.parameters(), None) is not None
-    ]
-    return tuple(
-        f"{path}.*".lstrip(".") for path in lists if not any(_contains(other, path) for other in lists)
-    )
 
 
 def find(patterns: Sequence[str], modules: dict[str, nn.Module], label: str) -> list[str]:
@@ -68,8 +53,11 @@ def denoisers(model: Any) -> dict[str, nn.Module]:
 def _defaults(model: Any) -> list[str]:
     parts = components(model)
     paths = []
+    # A ControlNet is made of its transformer's blocks, and does not say so.
+    repeated = {
+        name for each in denoisers(model).values() for name in getattr(each, "_repeated_blocks", None) or ()
+    }
     for name, part in denoisers(model).items():
-        repeated = getattr(part, "_repeated_blocks", None) or ()
         blocks = [path for path, each in part.named_modules(prefix=name) if type(each).__name__ in repeated]
         paths += blocks or [name]
     if not paths:
@@ -79,5 +67,5 @@ def _defaults(model: Any) -> list[str]:
     return paths
 
 
-def _contains(outer: str, inner: str) -> bool:
+def contains(outer: str, inner: str) -> bool:
     return outer != inner and (not outer or inner.startswith(f"{outer}."))

@@ -28,6 +28,7 @@ from ..quantization.apply import Originals, swap, unquantized
 from ..serving.loader import unload
 from ..serving.patcher import Patcher
 from ..serving.report import Report
+from ..tracing.errors import forward_line
 from .attention.checks import kernel_checks, rounding
 from .capture import Capture, CapturedCall
 from .graphs import accepts
@@ -52,7 +53,13 @@ class Verifier:
         with self.log.stage(f"verify {graph.name}"):
             alone, plain = self._alone(graph), list(probes(graph, self._records(graph)))
             attention_checks = self._attention_checks(graph, plain[0])
-            checks = self._checks(plain, alone)
+            try:
+                checks = self._checks(plain, alone)
+            except GateError as error:
+                raise GateError(
+                    f"{error} Its `forward` is at {forward_line(plain[0].record.module)}. To find the cause, "
+                    "build with `passes = false`, and then with `targets` further inside."
+                ) from error
             lora_checks = self._lora_checks(plain, alone) if graph.lora_sha256 else []
         return Graph(
             **{name: getattr(graph, name) for name in CompiledGraph.model_fields},
@@ -163,10 +170,11 @@ def _records(graph: CompiledGraph, capture: Capture, last: bool) -> list[Capture
     """One for each shape."""
     found: dict[Hashable, CapturedCall] = {}
     for group in capture.groups.values():
-        for shapes, record in (group.last if last else group.first).items():
+        for captured in (group.last if last else group.first).values():
+            record = captured.with_size_arguments(graph.signature.size_arguments)
             is_served = record.path in graph.modules and accepts(graph.signature, record.call)
-            if is_served and (last or shapes not in found):
-                found[shapes] = record
+            if is_served and (last or record.shapes not in found):
+                found[record.shapes] = record
     return list(found.values())
 
 

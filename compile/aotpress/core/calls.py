@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from enum import Enum
 from functools import partial
@@ -14,9 +14,12 @@ from torch import Tensor
 
 from ..errors import GuardError
 from ..format.signature import Signature, TensorMeta, TensorSpec
-from .containers import SCALARS, ArgumentState, assemble, items_of
+from .containers import SCALARS, ArgumentState, assemble, is_plain_class, items_of
 
 DEVICES = ("cuda", "cpu")
+MAX_SIZE_ARGUMENT = 2**24
+_MAX_DEPTH = 24
+"""Of containers in containers. Objects that refer to each other would have no end."""
 _POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
 
 
@@ -24,11 +27,20 @@ class Call:
     """Arguments bound to their names, so that every way to spell one call comes out the same."""
 
     def __init__(
-        self, bound: inspect.BoundArguments, positional: int, autocast: dict[str, torch.dtype]
+        self,
+        bound: inspect.BoundArguments,
+        positional: int,
+        autocast: dict[str, torch.dtype],
+        size_arguments: tuple[str, ...] = (),
     ) -> None:
         self._bound = bound
         self.positional = positional
         self.autocast = autocast
+        self.size_arguments = size_arguments
+        """Integers that a graph takes as the length of a tensor. Until the call runs, they are that."""
+        self.classes: tuple[type, ...] = ()
+        """Of the containers. Two classes may have one name, and other methods."""
+        self.objects: dict[str, object] = {}
         self.tensors: dict[str, Tensor] = {}
         self.scalars: dict[str, object] = {}
         self.constants = {f"autocast on {device}": dtype_name(dtype) for device, dtype in autocast.items()}
@@ -50,6 +62,7 @@ class Call:
     def key(self) -> Hashable:
         """Equal for calls that differ only in the values of their tensors."""
         return (
+            self.classes,
             *self.constants.items(),
             *((path, each.dtype, each.device, each.shape) for path, each in self.tensors.items()),
         )
@@ -63,14 +76,34 @@ class Call:
     def signature(self, unread: Iterable[str] = ()) -> Signature:
         """That of a graph for these very sizes."""
         tensors = {path: TensorSpec(**meta._asdict()) for path, meta in self.tensor_meta().items()}
-        return Signature(tensors=tensors, constants=self.constants, unread=tuple(sorted(unread)))
+        return Signature(
+            tensors=tensors,
+            constants=self.constants,
+            unread=tuple(sorted(unread)),
+            size_arguments=self.size_arguments,
+        )
 
     def inputs(self) -> list[Tensor]:
         """The tensors, in the order of their paths."""
         return [self.tensors[path] for path in sorted(self.tensors)]
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> Call:
-        return Call(self._replaced(tensors), self.positional, self.autocast)
+        return Call(self._replaced(tensors), self.positional, self.autocast, self.size_arguments)
+
+    def integers(self) -> dict[str, int]:
+        """Those that could be sizes."""
+        scalars = self.scalars.items()
+        return {path: each for path, each in scalars if type(each) is int and 0 < each <= MAX_SIZE_ARGUMENT}
+
+    def with_size_arguments(self, paths: Collection[str]) -> Call:
+        lengths = {
+            path: torch.zeros((), dtype=torch.uint8, device="cpu").expand(size)
+            for path, size in self.integers().items()
+            if path in paths
+        }
+        if not lengths:
+            return self
+        return Call(self._replaced(lengths), self.positional, self.autocast, (*self.size_arguments, *lengths))
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Call:
         """A call with `function` applied to each tensor. One passed under two names stays one."""
@@ -83,7 +116,7 @@ class Call:
         return self.tensors | {path: self.tensors[path].narrow(dim, index, 1) for path, dim in dims.items()}
 
     def without_autocast(self) -> Call:
-        return Call(self._bound, self.positional, {})
+        return Call(self._bound, self.positional, {}, self.size_arguments)
 
     def state(self) -> ArgumentState:
         """Of the caller's own containers."""
@@ -104,7 +137,8 @@ class Call:
         self, forward: Callable[..., Any], replacements: Mapping[str, Any]
     ) -> tuple[Callable[[], Any], ArgumentState]:
         """The call as it was spelt, since decorators tell keywords from positions. Autocast is not set."""
-        bound = self._replaced(replacements)
+        sizes = {path: replacements.get(path, self.tensors[path]).shape[0] for path in self.size_arguments}
+        bound = self._replaced({**replacements, **sizes})
         parameters = bound.signature.parameters
         count = max(self.positional, sum(each.kind is _POSITIONAL_ONLY for each in parameters.values()))
         keywords = dict(zip(list(parameters)[count:], bound.args[count:], strict=False))
@@ -130,7 +164,14 @@ class Call:
                 raise GuardError(f"argument `{path}` is not a plain dense tensor")
             self.tensors[path] = value
         elif (items := items_of(value)) is not None:
+            if path.count(".") > _MAX_DEPTH:
+                raise GuardError(
+                    f"argument `{path.partition('.')[0]}` refers to itself, or is nested too deeply"
+                )
             self.constants[path] = f"{type(value).__name__}({', '.join(repr(key) for key, _ in items)})"
+            self.classes += (type(value),)
+            if is_plain_class(type(value)):
+                self.objects[path] = value
             for key, item in items:
                 self._add(f"{path}.{key}", item)
         elif isinstance(value, torch.dtype | torch.device | Enum):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +13,14 @@ from ..errors import GuardError
 
 SCALARS = (type(None), bool, int, float, str)
 _ABSENT = object()
+_SLICE = ("start", "stop", "step")
+_NOT_PLAIN = (torch.nn.Module, Enum, torch.SymInt, torch.SymFloat, torch.SymBool)
+_HEAP_TYPE = 1 << 9
+"""The flag of a class that is not built in."""
 
 
 class Assignment(NamedTuple):
-    """To an item of a list or a dict, or to a field of a dataclass. An index past a list's end appends."""
+    """To an item of a list or a dict, or to a field of an object. An index past a list's end appends."""
 
     container: str
     """Its path in the call."""
@@ -50,14 +55,6 @@ class ArgumentState:
                 raise GuardError(f"it carries state, and returns or stores its argument `{paths[id(each)]}`")
         return Stateful(result, assignments)
 
-    def require_unshared(self, others: Collection[int]) -> None:
-        """Traces give each path a container of its own. `others` has the ids of what the module reads."""
-        seen = set()
-        for path, container in self.containers.items():
-            if id(container) in seen or id(container) in others:
-                raise GuardError(f"it carries state, and also reaches its argument `{path}` by another name")
-            seen.add(id(container))
-
     def assign(self, assignments: Iterable[Assignment]) -> None:
         for path, key, value in assignments:
             container = self.containers[path]
@@ -79,6 +76,15 @@ class ArgumentState:
                 yield Assignment(path, key, value)
 
 
+def require_unshared(containers: Mapping[str, Any], others: Collection[int]) -> None:
+    """Traces give each path a container of its own. `others` has the ids of what the module reads."""
+    seen = set()
+    for path, container in containers.items():
+        if id(container) in seen or id(container) in others:
+            raise GuardError(f"it also reaches its argument `{path}` by another name")
+        seen.add(id(container))
+
+
 def items_of(value: Any) -> list[tuple[Any, Any]] | None:
     """The children of a container, or None for anything else."""
     cls = type(value)
@@ -89,12 +95,20 @@ def items_of(value: Any) -> list[tuple[Any, Any]] | None:
     if is_record(cls):
         names = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(value)]
         return [(name, getattr(value, name)) for name in names]
-    return None
+    if cls is slice:
+        return [(name, getattr(value, name)) for name in _SLICE]
+    return list(vars(value).items()) if is_plain_class(cls) else None
 
 
 def assemble(cls: type, items: Iterable[tuple[Any, Any]]) -> Any:
     if cls in (tuple, list, torch.Size):
         return cls([item for _, item in items])
+    if cls is slice:
+        return slice(*(item for _, item in items))
+    if is_plain_class(cls):
+        made: Any = object.__new__(cls)
+        made.__dict__.update(items)
+        return made
     return dict(items) if cls is dict else cls(**dict(items))
 
 
@@ -102,9 +116,19 @@ def is_record(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
 
 
+def is_plain_class(cls: type) -> bool:
+    """Whether an instance is no more than its `__dict__`, as a cache of keys and values is."""
+    return (
+        bool(cls.__dictoffset__)
+        and (cls.__new__, cls.__getattribute__) == (object.__new__, object.__getattribute__)
+        and not (is_record(cls) or issubclass(cls, _NOT_PLAIN) or hasattr(cls, "__del__"))
+        and all(each.__flags__ & _HEAP_TYPE and not vars(each).get("__slots__") for each in cls.__mro__[:-1])
+    )
+
+
 def _mutable(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if (items := items_of(value)) is not None:
-        if not isinstance(value, tuple):
+        if not isinstance(value, tuple | slice):
             yield path, value
         for key, item in items:
             yield from _mutable(f"{path}.{key}", item)

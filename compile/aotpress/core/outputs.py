@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import GuardError
 from ..format.signature import Output
-from .containers import SCALARS, Assignment, Stateful, assemble, is_record, items_of
+from .containers import SCALARS, Assignment, Stateful, assemble, is_plain_class, is_record, items_of
 
 
 def split_output(value: Any, path: str = "output") -> tuple[Output, dict[str, Tensor]]:
@@ -21,7 +21,7 @@ def split_output(value: Any, path: str = "output") -> tuple[Output, dict[str, Te
         return Output(kind="constant", value=value), {}
     if type(value) is Stateful:
         return _split_stateful(value, path)
-    items = items_of(value)
+    items = None if type(value) is slice or is_plain_class(type(value)) else items_of(value)
     if items is None or (type(value) is dict and not all(isinstance(key, str) for key in value)):
         raise GuardError(f"`{path}` is a {type(value).__name__}, which a graph cannot return")
 

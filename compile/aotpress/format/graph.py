@@ -6,9 +6,9 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
 from . import structure_file
 from .operations import Operations
@@ -16,6 +16,8 @@ from .record import Name, Record
 from .signature import Output, Signature, axis_name
 
 _MAX_CHECKS = 64
+
+CustomOperation = Annotated[str, StringConstraints(pattern=r"^\w+::\w+$")]
 
 
 class Check(Record):
@@ -76,6 +78,8 @@ class ExportedGraph(Record):
     """Digest of how they are quantised."""
     checks_values: bool = False
     """Whether the native code has one more output, which is false if eager would have raised."""
+    custom_operations: tuple[CustomOperation, ...] = ()
+    """Those that the module's code calls. The loading process has to have them registered."""
     factor_count: int = 0
     """How many numbers it takes after the arguments."""
     lora_matches: dict[str, int] = Field(default_factory=dict)

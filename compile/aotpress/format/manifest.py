@@ -29,6 +29,10 @@ _FIRST_PASSES = (
 )
 """A package whose manifest names no passes was built with these."""
 
+_NOISE = 0.03
+"""Of a speed-up that was timed for less than a second."""
+_LITTLE = 0.5
+
 Weights = Literal["real", "random"]
 StockLoader = Literal["aoti_blocks_load", "aoti_load"]
 
@@ -102,6 +106,10 @@ class VerifiedPackage(Package):
     passes: dict[str, int] = dict.fromkeys(_FIRST_PASSES, 1)
     """The version of each pass that was switched on."""
     stock: Stock | None = None
+    splits: tuple[str, ...] = ()
+    """Why some targets are compiled in parts, and why some of those parts are not compiled."""
+    coverage: float | None = None
+    """The share of a step's time in eager that is spent in the calls which the graphs serve."""
 
     @property
     def maxdiff(self) -> float:
@@ -115,7 +123,12 @@ class VerifiedPackage(Package):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def slower_than_eager(self) -> bool:
-        return (self.speedup or 1) < 1
+        return (self.speedup or 1) < 1 - _NOISE
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def covers_little(self) -> bool:
+        return self.coverage is not None and self.coverage < _LITTLE
 
 
 class Manifest(VerifiedPackage, BuildKey):
@@ -136,7 +149,7 @@ class Manifest(VerifiedPackage, BuildKey):
     def staleness(self, wanted: BuildKey) -> str | None:
         """Why this package does not satisfy `wanted`, or None if it does."""
         if self.config_hash != wanted.config_hash:
-            return "the config has changed"
+            return f"the config{' or its `setup`' * ('setup' in self.config)} has changed"
         if self.operations and wanted.operations not in (None, self.operations):
             return "the model computes something else now"
         for library, version in wanted.libraries.items():

@@ -52,6 +52,8 @@ class Signature(BaseModel):
     """Tensors, numbers and strings that the code does not read. Any other of the same kind will do."""
     factors: tuple[str, ...] = ()
     """Numbers that the graph takes as inputs. Another value will do if the operations stay the same."""
+    size_arguments: tuple[str, ...] = ()
+    """Integers that vary as sizes do. Each is in `tensors`, as one of that length whose values are unused."""
     per_sample: str | None = None
     """A batch axis that the native code does not have. It is called once for each sample."""
 
@@ -63,6 +65,8 @@ class Signature(BaseModel):
                 raise ValueError(f"{expression!r} uses {min(unknown)}, which is the size of no tensor")
         if self.per_sample not in (None, *self._defining_dims()):
             raise ValueError(f"{self.per_sample!r} is the size of no tensor")
+        for path in set(self.size_arguments) - self.inputs.keys():
+            raise ValueError(f"the size argument {path!r} has no tensor")
         return self
 
     @property
@@ -76,6 +80,8 @@ class Signature(BaseModel):
 
     def mismatch(self, constants: Mapping[str, str], tensors: Mapping[str, TensorMeta]) -> str | None:
         """Why the graph must not serve this call, or None if it may."""
+        for path in constants.keys() & self.size_arguments:
+            return f"argument `{path}` is {constants[path][:120]}, built for a size"
         given = {**constants, **dict.fromkeys(tensors, _TENSOR)}
         built = {**self.constants, **dict.fromkeys(self.tensors, _TENSOR)}
         for path in {*given, *built}:
@@ -93,7 +99,7 @@ class Signature(BaseModel):
                 return self._wrong_shape(path, tensor)
         try:
             return self._size_mismatch(tensors)
-        except (ArithmeticError, TypeError) as error:
+        except (ArithmeticError, TypeError, ValueError) as error:
             return f"the sizes {self.sizes(tensors)} do not fit the graph ({error})"
 
     def sizes(self, tensors: Mapping[str, TensorMeta]) -> dict[str, int]:
@@ -203,7 +209,10 @@ def axis_name(text: str) -> str:
     return re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
 
 
-_FUNCTIONS = {each.__name__: each for each in (min, max, abs, float, math.floor, math.ceil, math.trunc)}
+_FUNCTIONS = {
+    each.__name__: each
+    for each in (min, max, abs, float, round, math.floor, math.ceil, math.trunc, math.sqrt)
+}
 _ARITHMETIC = (
     *(ast.Expression, ast.Name, ast.Load, ast.Constant, ast.Call),
     *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Div, ast.Mod, ast.Pow, ast.UnaryOp, ast.USub),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from urllib.parse import unquote
@@ -44,3 +45,9 @@ def parse_repo(text: str) -> Repo | None:
 def is_folder(location: object) -> bool:
     """A path, or text that starts with `.`, `/` or `~`, is a folder. Other text is a Hub repo."""
     return not isinstance(location, str) or location.startswith((".", "/", "~"))
+
+
+def folder_hint(location: object) -> str:
+    """A sentence to add to an error, if text that was taken for a repo is also the path of a folder."""
+    is_both = not is_folder(location) and os.path.isdir(str(location))  # noqa: PTH112  It never raises.
+    return f" For the folder of that name, write ./{location}." if is_both else ""

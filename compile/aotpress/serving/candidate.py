@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.calls import Call, autocast
+from ..core.containers import require_unshared
 from ..core.outputs import output_builder
 from ..environment import Environment
 from ..errors import GuardError
@@ -19,7 +20,7 @@ from ..format.graph import CompiledGraph, ExportedGraph
 from .format1 import Format1Matcher
 from .lora import NOT_BUILT
 from .matcher import Matcher, Run
-from .runtime import Binary, CompiledFunction
+from .runtime import Binary, CompiledFunction, unregistered
 from .traces import Watch
 
 Fetch = Callable[[str], Path]
@@ -55,9 +56,13 @@ class Candidate:
 
     def bind(self, module: nn.Module, call: Call, watch: Watch) -> Run:
         """Raises GuardError if the graph may not serve such calls. Either way, `watch` says for how long."""
-        graph, meta = self.graph, call.tensor_meta()
-        if reason := graph.signature.mismatch(call.constants, meta):
+        graph, call = self.graph, call.with_size_arguments(self.graph.signature.size_arguments)
+        if reason := graph.signature.mismatch(call.constants, meta := call.tensor_meta()):
             raise GuardError(reason)
+        if reason := unregistered(graph.custom_operations):
+            watch.checks.append(lambda: unregistered(graph.custom_operations) is not None)
+            raise GuardError(reason)
+        lengths = {path: call.tensors[path].contiguous() for path in call.size_arguments}
         by_path, factors, layers = self.matcher.inputs(module, call, graph.signature.sizes(meta), watch)
         weights, paths = list(by_path.values()), sorted(graph.signature.inputs)
         devices = list(map(_device_of, weights))
@@ -75,7 +80,7 @@ class Candidate:
                 if self.with_lora is None:
                     raise GuardError(NOT_BUILT)
                 binary, extras = self.with_lora, list(map(_packed, layers.inputs(adapters, device)))
-            arguments = [call.tensors[path] for path in paths]
+            arguments = list(map((call.tensors | lengths).__getitem__, paths))
             if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *weights, *extras))):
                 raise GuardError("gradients are being recorded. Call it under `torch.no_grad()`")
             extras[:0] = [torch.full((), each, dtype=torch.float32, device=device) for each in factors]
@@ -90,12 +95,14 @@ class Candidate:
 
             if batch == 1:
                 return build_output(iter(compute(arguments)))
-            samples = (call.sample(index, dims) for index in range(batch))
+            samples = (call.sample(index, dims) | lengths for index in range(batch))
             outputs = [compute(map(each.__getitem__, paths)) for each in samples]
             return build_output(map(torch.cat, zip(*outputs, strict=True)))
 
         self.matcher.verify(module, call, run, watch)
-        return _assigning(run, watch) if graph.output.kind == "stateful" else run
+        if graph.output.kind == "stateful":
+            return _assigning(run, watch)
+        return _with_unshared_objects(run, watch) if call.objects else run
 
     def _checked(self, function: CompiledFunction) -> CompiledFunction:
         def checked(inputs: list[Tensor]) -> list[Tensor]:
@@ -125,15 +132,26 @@ class Candidate:
 
 def _assigning(run: Run, watch: Watch) -> Run:
     """Puts the state that a graph returns into the caller's containers."""
-    read = {id(value) for snapshot in watch.snapshots.values() for value in snapshot.values}
+    read = watch.ids_read()
 
     def run_and_assign(call: Call) -> Any:
-        (state := call.state()).require_unshared(read)
+        require_unshared((state := call.state()).containers, read)
         outcome: Any = run(call)
         state.assign(outcome.assignments)
         return outcome.result
 
     return run_and_assign
+
+
+def _with_unshared_objects(run: Run, watch: Watch) -> Run:
+    """The trace had copies, so it cannot have seen that an argument `is` some other object."""
+    read = watch.ids_read()
+
+    def check_and_run(call: Call) -> Any:
+        require_unshared(call.objects, read)
+        return run(call)
+
+    return check_and_run
 
 
 def _packed(tensor: Tensor, layout: torch.memory_format = _CONTIGUOUS) -> Tensor:

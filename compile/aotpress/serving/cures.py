@@ -10,6 +10,7 @@ _CURES = {
     r"dropout is in training mode": "Call `.eval()` on the model after loading the adapter.",
     r"both fused and disabled": "Call `unfuse_lora` before `disable_lora`.",
     r"LoRA layer whose code": "Upgrade aotpress, or pin the peft that it was tested with.",
+    r"which is not registered": "Import the code that registers it, and set the model up as in the build.",
     r"offloaded": 'Use `offload_type="block_level"`, or `enable_model_cpu_offload`.',
     r"has a LoRA": "Remove the hook or the wrapper, or call `fuse_lora` before `load`.",
     r"has size \d+ in dim": "Widen that axis's `range` in the config, and build again.",

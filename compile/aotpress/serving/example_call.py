@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +13,12 @@ import torch
 from torch import nn
 
 from ..core.calls import DEVICES, Call
+from ..core.containers import assemble, is_plain_class
 from ..core.forward import original_forward
 from ..errors import GuardError
 from ..format.signature import Signature
 
-_SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
+_CONTAINERS = {each.__name__: each for each in (tuple, list, dict, slice, torch.Size)}
 
 
 class NoExampleError(GuardError):
@@ -31,9 +33,9 @@ def example_call(module: nn.Module, built: Signature, positional: int, changes: 
         if path in built.tensors:
             return torch.empty(0, device="meta")
         text = constants[path]
-        if container := re.fullmatch(r"(tuple|list|Size|dict)\((.*)\)", text):
-            items = {key: value(f"{path}.{key}") for key in ast.literal_eval(f"[{container[2]}]")}
-            return items if container[1] == "dict" else _SEQUENCES[container[1]](items.values())
+        if container := re.fullmatch(r"(\w+)\((.*)\)", text):
+            items = [(key, value(f"{path}.{key}")) for key in ast.literal_eval(f"[{container[2]}]")]
+            return assemble(_CONTAINERS.get(container[1]) or _plain_class(container[1], module), items)
         return _dtype(text[6:]) if text.startswith("torch.") else ast.literal_eval(text)
 
     signature = inspect.signature(original_forward(module))
@@ -47,7 +49,15 @@ def example_call(module: nn.Module, built: Signature, positional: int, changes: 
     has_varargs = any(
         each.kind is each.VAR_POSITIONAL and given.get(name) for name, each in signature.parameters.items()
     )
-    return Call(bound, len(bound.args) if has_varargs else positional, autocast)
+    return Call(bound, len(bound.args) if has_varargs else positional, autocast, built.size_arguments)
+
+
+def _plain_class(name: str, module: nn.Module) -> type:
+    """One that is defined beside the module's class, as its cache is."""
+    found = vars(sys.modules[type(module).__module__])[name]
+    if not (isinstance(found, type) and is_plain_class(found)):
+        raise TypeError(name)
+    return found
 
 
 def _dtype(name: str) -> torch.dtype:

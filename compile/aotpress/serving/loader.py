@@ -16,6 +16,7 @@ from ..environment import detect, expected, on_zerogpu
 from ..errors import StoreError, UnreachableError
 from ..format.manifest import Manifest
 from ..hub import requests
+from ..hub.links import folder_hint
 from ..store import Location, PackageId, Snapshot, Store, open_store
 from .candidate import Fetch
 from .guard import guard_of
@@ -113,7 +114,7 @@ def search(
                 f"No package in {store} is for this model. It has: {_listed(snapshot.packages)}."
             )
     except StoreError as error:
-        patcher.reasons.append(str(error))
+        patcher.reasons.append(f"{error}{folder_hint(source)}")
     return patcher
 
 

@@ -27,6 +27,7 @@ from .fusing import protect_from_fusing
 from .guard import Guard, guard_of
 from .lora import uncovered_adapter
 from .report import Report, logger
+from .runtime import unregistered
 from .traces import Watch
 
 
@@ -175,6 +176,8 @@ class Patcher:
         """The guard decides on each call. This only tells whether a module is worth patching."""
         if not innermost_forwards(self._modules[path]):
             return _Misfit("something else has replaced its `forward`", frozenset())
+        if reason := unregistered(graph.custom_operations):
+            return _Misfit(reason, frozenset())
         if self._has_structure(path, graph, quantizing):
             return None
         if not graph.operations:

@@ -6,7 +6,7 @@ import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -98,6 +98,15 @@ class Binary:
                 raise GuardError(f"the graph failed ({summary(error)})") from error
 
         return run
+
+
+def unregistered(operations: Iterable[str]) -> str | None:
+    """Why a graph that calls these custom operations cannot run in this process, if it cannot."""
+    for name in operations:
+        namespace, _, operation = name.partition("::")
+        if not hasattr(getattr(torch.ops, namespace), operation):
+            return f"its graph calls the custom operation `{name}`, which is not registered"
+    return None
 
 
 def active_interceptor() -> str | None:

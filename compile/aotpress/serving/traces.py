@@ -36,6 +36,9 @@ class Watch:
     checks: list[Callable[[], bool]] = field(default_factory=list)
     """The decision stands for as long as all of these hold."""
 
+    def ids_read(self) -> set[int]:
+        return {id(value) for snapshot in self.snapshots.values() for value in snapshot.values}
+
 
 class Tracer:
     """For one graph. Traces are shared by the whole process, and inherited by its forks."""
@@ -71,7 +74,8 @@ class Tracer:
 
     def known(self, call: Call, expected: Operations | None) -> list[Trace]:
         """The most recently used comes first."""
-        return _known((self._key, self._signature.masked(call.constants), expected and expected.digest))
+        constants = self._signature.masked(call.constants)
+        return _known((self._key, constants, call.classes, expected and expected.digest))
 
     def _made(
         self,

@@ -17,7 +17,7 @@ from ..events import redact
 from ..format import manifest
 from ..format.manifest import Manifest, digest
 from ..hub import client, requests
-from ..hub.links import parse_repo
+from ..hub.links import folder_hint, parse_repo
 from . import card
 from .base import Snapshot, failure_log, metadata_files_in, missing, packages_in, require_complete
 from .folder import FolderStore
@@ -33,6 +33,7 @@ class HubStore:
             raise ConfigError(
                 f"{redact(location)!r} is neither a Hub repo nor a folder. Write a dataset repo as "
                 "owner/name, a model repo as models/owner/name, and start a folder with ./ or /."
+                + folder_hint(location)
             )
         self.private = private
         self._repo = repo.id

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
+import inspect
+import linecache
+import sys
 import traceback
 from pathlib import Path
 
-import torch
+from torch import nn
 
-_PACKAGE = Path(__file__).parents[1]
 _NOT_THE_MODEL = (
-    *(Path(torch.__file__).parent, Path(contextlib.__file__)),
-    *(_PACKAGE / each for each in ("compiler", "core", "serving", "tracing")),
+    *("torch", "torchao", "triton", "sympy", *sys.stdlib_module_names),
+    *(f"aotpress.{each}" for each in ("compiler", "core", "serving", "sources", "tracing")),
 )
 
 
@@ -21,7 +22,19 @@ class Refusal(BaseException):
 
 def located(message: str, error: BaseException) -> str:
     """With the innermost line of the model's own code in the traceback, if there is one."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(map((file := Path(frame.filename)).is_relative_to, _NOT_THE_MODEL)):
-            return f"{message}, at {file.name}:{frame.lineno}" + f": `{frame.line}`" * bool(frame.line)
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        parts = str(frame.f_globals.get("__name__")).split(".")
+        if parts[0] not in _NOT_THE_MODEL and ".".join(parts[:2]) not in _NOT_THE_MODEL:
+            return f"{message}, at {_line(frame.f_code.co_filename, number)}"
     return message
+
+
+def forward_line(module: nn.Module) -> str:
+    """Where its `forward` begins."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return f"{Path(code.co_filename).name}:{code.co_firstlineno}" if code else type(module).__name__
+
+
+def _line(file: str, number: int) -> str:
+    text = linecache.getline(file, number).strip()
+    return f"{Path(file).name}:{number}" + f": `{text}`" * bool(text)

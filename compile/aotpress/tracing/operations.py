@@ -26,6 +26,7 @@ _CLAMPING = ("slice", "split", "split_with_sizes", "chunk", "tensor_split", "squ
 """Their choices by size show in the shape or the number of their results, which the code may go on to use."""
 _RESHAPING = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 """The shape of the result says all that they do, however it was spelt."""
+_TORCH = ("aten", "prims", "quantized", "mkldnn", "onednn", "inductor")
 _KERNEL_CHOICES = ("cudnn_enable", "cudnn_enabled")
 
 
@@ -37,6 +38,8 @@ class OperationLog(TorchDispatchMode):
         self.checksums = ""
         self.uses: list[int] = []
         """For each use of a weight, the index of the read that found it."""
+        self.custom: set[str] = set()
+        """The operations that are not torch's own, like `library::name`."""
         self._fakes = fakes
         self._sizes = sizes
         self._expected = expected
@@ -87,6 +90,8 @@ class OperationLog(TorchDispatchMode):
                 result = func(*args, **kwargs)
         if func.namespace in ("prim", "profiler") or name.startswith("sym_"):
             return result
+        if func.namespace not in _TORCH:
+            self.custom.add(schema.name)
         if not (name in _MAY_DO_NOTHING and result is args[0]):
             outputs = list(filter(is_fake, tree_leaves(result)))
             self._fakes.claim_outputs(outputs, (args, kwargs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -57,16 +58,18 @@ class Sizes:
     def _conditions(self) -> Iterator[str]:
         yield from (f"{axis} == {size}" for axis, size in self._sizes.items() if size <= 1)
         for guard in self.shape_env.guards:
-            condition = guard.expr.xreplace(self._names)
-            if is_size_expression(text := str(written(condition)), self._sizes):
-                yield text
-            else:
-                axes = sorted(self._sizes.keys() & map(str, condition.free_symbols))
-                yield from (f"{axis} == {self._sizes[axis]}" for axis in axes)
+            yield from spelt_out(guard.expr.xreplace(self._names), self._sizes)
+
+
+def spelt_out(condition: sympy.Basic, sizes: Mapping[str, int]) -> list[str]:
+    """A condition that a manifest cannot hold becomes these very `sizes`, at which it is true."""
+    if is_size_expression(text := str(written(condition)), sizes):
+        return [text]
+    return [f"{axis} == {sizes[axis]}" for axis in sorted(sizes.keys() & map(str, condition.free_symbols))]
 
 
 def written(expression: sympy.Basic) -> int | str:
     """As a manifest holds it."""
     if expression.is_Integer:
         return int(expression)
-    return str(PythonPrinter().doprint(expression)).replace("math.", "")
+    return re.sub(r"math\.|torch\._?sym_", "", PythonPrinter().doprint(expression))

@@ -63,6 +63,7 @@ class Trace:
     """The numbers that a graph takes as inputs. They are no part of `digest`."""
     layer_calls: tuple[LayerCall, ...]
     inspects_layers: bool
+    custom_operations: frozenset[str]
 
     def holds_at(self, sizes: Mapping[str, int]) -> bool:
         return all_hold(self.conditions, sizes)
@@ -168,6 +169,7 @@ def trace(
         factors=tuple(factors.numbers),
         layer_calls=tuple(layer_calls),
         inspects_layers=recorder.inspects_layers,
+        custom_operations=frozenset(operations.custom),
     )
 
 
