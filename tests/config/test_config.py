@@ -41,6 +41,13 @@ def test_every_shipped_config_is_valid(name):
         ("model = ", "is not valid TOML"),
         ("extends = 'mine.toml'", "extends itself"),
         ("extends = 'flux-dve'", "Did you mean `flux-dev`?"),
+        ("extends = '~nobody-at-all/base.toml'", "the home of no user"),
+        ('extends = "base\\u0000.toml"', "has a NUL character"),
+        pytest.param("random" + ".a" * 3000 + " = 1", "nested too deeply", id="deep"),
+        ("setup = 'model.py'\n" + MINIMAL, "Write it like file.py:function"),
+        ("setup = 'lost.py:make'\n" + MINIMAL, "The path in `setup` is relative to the config"),
+        ("requirements = ['timm']\n" + MINIMAL, "are for a `setup`"),
+        ("setup = 'a.py:f'\nrequirements = ['--index-url x']\n" + MINIMAL, "is not a requirement"),
         pytest.param("#" * 1_000_001, "larger than 1 MB", id="huge"),
     ],
 )
@@ -48,6 +55,12 @@ def test_a_mistake_is_named(read, text, message):
     with pytest.raises(ConfigError) as caught:
         read(text)
     assert message in str(caught.value)
+
+
+def test_extending_a_loop_of_links_is_a_mistake_too(read, tmp_path):
+    (tmp_path / "loop.toml").symlink_to("loop.toml")
+    with pytest.raises(ConfigError, match="symbolic links"):
+        read("extends = 'loop.toml'")
 
 
 def test_extending_merges_tables_and_replaces_the_rest(read):

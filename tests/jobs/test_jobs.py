@@ -1,13 +1,11 @@
 """`aotpress jobs`, with the real client against a loopback Jobs API."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
 import threading
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -21,25 +19,11 @@ import real_models
 from aotpress.config import parse_config, portable_files, read_config, shipped
 from aotpress.jobs.payload import LIBRARIES
 from fake_hub import WRITER
-from fake_jobs import HARDWARE, container
+from fake_jobs import HARDWARE, container, really
 from loopback import Reply
 from processes import app, environment, eventually
 
-BIN = Path(sys.executable).parent
 MATRIX = ("--torch", "2.11,2.8.0", "--flavor", "cpu-upgrade,h200", "--to", "me/aoti", "--json")
-
-
-def really(job, folder):
-    """As submitted, except that uv takes the Python that it has libraries for already."""
-    ours = {
-        "PATH": f"{BIN}:{os.environ['PATH']}",
-        "UV_PYTHON": Path(sys.executable).resolve(),
-        "PYTHONPATH": "",
-    }
-    variables = environment(**job.spec["environment"] | job.spec["secrets"] | ours, CUDA_VISIBLE_DEVICES="")
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    done = subprocess.run(job.spec["command"], env=variables, cwd=folder, **output)
-    return "ERROR" if done.returncode else "COMPLETED", done.stdout
 
 
 def variant_in(spec):

@@ -1,11 +1,16 @@
 """The Hub's Jobs API. A test sets `work`, which gets each Job and returns its last stage and its log."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from loopback import Reply, Server, route
+from processes import environment
 
 _JOB = r"/api/jobs/(?P<owner>[^/]+)/(?P<number>\d+)"
 
@@ -27,6 +32,19 @@ def container(spec):
     architecture = HARDWARE[spec["flavor"]][0]
     cuda = _CUDA_OF_TORCH[torch] if architecture.startswith("sm") else None
     return {"torch": torch, "cuda": cuda, "architecture": architecture, "hardware": spec["flavor"]}
+
+
+def really(job, folder):
+    """As submitted, except that uv takes the Python that it has libraries for already."""
+    ours = {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "UV_PYTHON": Path(sys.executable).resolve(),
+        "PYTHONPATH": "",
+    }
+    variables = environment(**job.spec["environment"] | job.spec["secrets"] | ours, CUDA_VISIBLE_DEVICES="")
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    done = subprocess.run(job.spec["command"], env=variables, cwd=folder, **output)
+    return "ERROR" if done.returncode else "COMPLETED", done.stdout
 
 
 @dataclass

@@ -8,9 +8,11 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from packaging.requirements import Requirement
+
 from .. import quantization
 from ..compiler import passes
-from ..environment import Environment, on_zerogpu
+from ..environment import Environment, library_versions, on_zerogpu
 from ..errors import ConfigError, SetupError
 from ..events import Log
 from ..format.manifest import BuildKey
@@ -96,6 +98,11 @@ def check_here(config: Config, build_key: BuildKey, machine: Machine, needs: Req
     check_inductor_options(config, machine.environment)
     if config.quantize and not find_spec("torchao"):
         raise SetupError("Quantisation needs torchao. Install it: `pip install torchao`.")
+    for each in map(Requirement, config.requirements):
+        if (not each.marker or each.marker.evaluate()) and not library_versions([each.name]):
+            raise SetupError(
+                f"{config.name} needs {each.name}. Install it, or on a Space add it to requirements.txt."
+            )
     if build_key.stock_format and not find_spec("spaces"):
         raise SetupError("The stock format is verified through `spaces`. Run `pip install spaces`.")
 

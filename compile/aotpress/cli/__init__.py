@@ -12,7 +12,7 @@ from .. import selftest
 from ..building import doctor, workflow
 from ..building.state import state_of
 from ..building.workers import claims, register_gpu_functions, run_in_worker
-from ..config import shipped, suggestion
+from ..config import name_for, parse_config, shipped, suggestion
 from ..environment import expected, split_list
 from ..errors import ConfigError, Error, needing_extra
 from ..events import Log
@@ -90,8 +90,30 @@ def build(
             )
         )
     rows = list(map(result_row, results))
-    print_rows(rows, ("name", "status", "maxdiff", "speedup", "location"), as_json)
+    print_rows(rows, ("name", "status", "maxdiff", "speedup", "coverage", "location"), as_json)
     raise typer.Exit(any(result.error for result in results))
+
+
+@app.command()
+def init(
+    model: Annotated[str, typer.Argument(metavar="OWNER/MODEL", help="A diffusers pipeline on the Hub.")],
+    prompt: Annotated[str, typer.Option(help="For the samples.")] = "",
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a config for a model into this folder, with examples of several sizes."""
+    from ..sources.starter import starter_config  # takes seconds
+
+    text = starter_config(model, prompt, Log("init", show))
+    file = Path(f"{name_for(str(parse_config(text, 'init').model))}.toml")
+    try:
+        with file.open("w" if force else "x", encoding="utf-8") as output:
+            output.write(text)
+    except FileExistsError:
+        raise ConfigError(f"{file} exists. Move it, or pass --force to replace it.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write {file}: {error.strerror}. Run this in another folder.") from None
+    print(file)
+    say(f"Read it, and then run: aotpress build {file}")
 
 
 @app.command("bench")

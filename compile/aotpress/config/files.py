@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 import sys
 from pathlib import Path
@@ -13,12 +14,15 @@ from ..format import versions
 from ..format.manifest import MAX_BYTES
 from ..format.record import NAME_PATTERN
 from ..hub.links import parse_repo
-from .schema import Config, merged, suggestion, validated
+from .schema import Config, found_path, merged, suggestion, validated
 
 if sys.version_info < (3, 11):
     raise SetupError("Building needs Python 3.11 or newer. Python 3.10 can only load packages.")
 
 import tomllib
+
+_MAX_DEPTH = 32
+"""Of tables and arrays, and of configs that extend each other."""
 
 
 def shipped() -> dict[str, Path]:
@@ -42,11 +46,23 @@ def parse_config(text: str, name: str | None = None) -> Config:
     table = _parsed(text, "The text")
     if "extends" in table and (parent := str(table["extends"])) not in shipped():
         raise ConfigError(f"`extends` takes a shipped config here. {suggestion(parent, shipped())}")
-    repo = parse_repo(str(table.get("model")))
-    name = name or str(table.get("name") or (repo.id.partition("/")[2].lower() if repo else ""))
+    if "setup" in (resolved := _resolved(text, Path("The text"), ())):
+        raise ConfigError(
+            "`setup` runs code, so it is not taken from a page or a store. Put the config and its files in "
+            "the Space's `models` folder, or build it from the command line."
+        )
+    if not (name := name or str(table.get("name") or "")):
+        model = validated(resolved | {"name": "unnamed"}, "The text").model if "model" in table else None
+        if not (repo := parse_repo(str(model))):
+            raise ConfigError("The config names no model of its own to be named after. Give it a name.")
+        name = name_for(repo.id)
     if not re.fullmatch(NAME_PATTERN, name):
         raise ConfigError("The config needs a name of letters, digits, `.`, `_` and `-`.")
     return _config(text, Path(f"{name}.toml"))
+
+
+def name_for(model: str) -> str:
+    return model.rstrip("/").rpartition("/")[2].lower().lstrip("._-")
 
 
 def _config(text: str, path: Path) -> Config:
@@ -62,14 +78,14 @@ def _config(text: str, path: Path) -> Config:
         raise ConfigError(
             f"{path.name} has no example. Add an [[examples]] table with the pipeline's arguments."
         )
-    if config.model is None and not (config.random and (config.pipeline or config.guided)):
+    if not (config.model or config.setup) and not (config.random and (config.pipeline or config.guided)):
         raise ConfigError(f'{path.name} names no model. Add `model = "owner/name"`.')
     return config.read_from(text, path.parent.absolute())
 
 
 def _locate(reference: str | Path, folder: Path) -> Path:
     if isinstance(reference, Path) or reference.lower().endswith(".toml"):
-        return folder / Path(reference).expanduser()
+        return found_path(reference, folder)
     if reference not in (configs := shipped()):
         raise ConfigError(f"There is no config named {reference!r}. {suggestion(reference, configs)}")
     return configs[reference]
@@ -95,7 +111,9 @@ def _with_plain_line_ends(text: str) -> str:
 
 def _parsed(text: str, label: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(text)
+        table = tomllib.loads(text)
+        _require_shallow(table, _MAX_DEPTH)
+        return table
     except RecursionError:
         raise ConfigError(f"{label} is nested too deeply to be a config.") from None
     except ValueError as error:
@@ -106,6 +124,14 @@ def _parsed(text: str, label: str) -> dict[str, Any]:
         elif not curly and "\u00a0" in text:
             hint = " Replace its non-breaking spaces with plain ones."
         raise ConfigError(f"{label} is not valid TOML: {error}.{hint}") from None
+
+
+def _require_shallow(value: Any, depth: int) -> None:
+    """A dotted key nests tables without the parser noticing."""
+    if not depth:
+        raise RecursionError
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _require_shallow(item, depth - 1)
 
 
 def _resolved(text: str, path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
@@ -119,13 +145,17 @@ def _resolved(text: str, path: Path, children: tuple[Path, ...]) -> dict[str, An
     del table["format"]
     if "extends" not in table:
         return table
-    parent = _locate(str(table.pop("extends")), path.parent).resolve()
-    if parent in children:
+    parent = Path(os.path.realpath(_locate(str(table.pop("extends")), path.parent)))
+    if parent in children or len(children) > _MAX_DEPTH:
         raise ConfigError(f"{path.name} extends itself. Remove one `extends`.")
     base = _resolved(_read(parent), parent, (*children, parent))
     base.pop("name", None)
+    if isinstance(base.get("setup"), str):  # it is relative to the file that names it
+        base["setup"] = str(found_path(base["setup"].strip(), parent.parent))
     if "model" in table:  # a revision belongs to the model beside it
         base.pop("revision", None)
-    if table.keys() & {"model", "components", "dtype", "guided"} and isinstance(base.get("gpu"), dict):
+    if table.keys() & {"model", "components", "dtype", "guided", "setup"} and isinstance(
+        base.get("gpu"), dict
+    ):
         base["gpu"].pop("weights_gb", None)
     return merged(base, table)

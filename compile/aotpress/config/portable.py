@@ -14,12 +14,12 @@ from .schema import Config
 
 
 def portable_files(config: Config) -> dict[str, bytes]:
-    """`NAME.toml`, with all that it extends written out, and the pictures that are beside it."""
+    """`NAME.toml`, with all that it extends written out, the pictures beside it, and its `setup`."""
     table = config.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"name"})
     pictures = {name: config.path(name) for name in _values(table["examples"], "picture") if _is_beside(name)}
     found = {str(PurePosixPath(name)): path.read_bytes() for name, path in pictures.items() if path.is_file()}
-    text = tomli_w.dumps({"format": versions.CONFIG.current} | table)
-    return found | {f"{config.name}.toml": text.encode()}
+    text = tomli_w.dumps({"format": versions.CONFIG.current} | table | config.portable_setup)
+    return found | config.setup_files | {f"{config.name}.toml": text.encode()}
 
 
 def local_dependencies(config: Config) -> list[str]:
@@ -27,6 +27,7 @@ def local_dependencies(config: Config) -> list[str]:
     table = config.settings()
     pictures = _values(table.pop("examples"), "picture")
     table.pop("random", None)
+    table.pop("setup_files", None)
     folders = filter(is_folder, (*_values(table, "model"), *_values(table, "backbone")))
     return [*folders, *(name for name in pictures if not (_is_beside(name) and config.path(name).is_file()))]
 

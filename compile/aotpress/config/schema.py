@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import hashlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -33,6 +35,7 @@ from ..format.paths import path_matches
 from ..format.record import Name
 from ..hub.links import is_folder, parse_repo
 from ..quantization import NONE, SCHEMES
+from .setup_files import setup_files
 
 _DIM = re.compile(r"(?P<argument>[\w.*]+)\[(?P<dim>-?\d+)\]")
 _SPELLINGS = {
@@ -68,6 +71,23 @@ def _inside(path: str) -> str:
     if path.startswith("/") or ".." in path.split("/"):
         raise ValueError(f"{path!r} leaves the model's folder. Write a path inside it.")
     return path
+
+
+def _function(text: str) -> str:
+    file, _, function = text.strip().replace("\\", "/").removesuffix("()").rpartition(":")
+    if not (file.endswith(".py") and function.isidentifier()):
+        raise ValueError(f"{text!r} is not a function in a file. Write it like file.py:function.")
+    return f"{file}:{function}"
+
+
+def _requirement(text: str) -> str:
+    try:
+        Requirement(text)
+    except InvalidRequirement:
+        raise ValueError(f"{text!r} is not a requirement. Write it like timm==1.0.19.") from None
+    if redact(text) != text or re.search(r"://[^/]*:[^/]*@", text):
+        raise ValueError("it holds a token or a password, and configs are published. Remove that.")
+    return text.strip()
 
 
 Arguments = dict[str, JsonValue]
@@ -113,6 +133,19 @@ class Component(_Checkpoint):
     dtype: Dtype | None = None
     settings: Arguments = {}
     """For a scheduler: values that replace those of its config."""
+
+
+class Download(_Checkpoint):
+    """A repo that `setup` reads."""
+
+    model: Model
+    files: tuple[str, ...] = ("*",)
+    """Patterns, in which `*` also matches a slash."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_one_id(cls, value: Any) -> Any:
+        return {"model": value} if isinstance(value, str) else value
 
 
 class Axis(_Table):
@@ -216,7 +249,7 @@ class Gpu(_Table):
 
 
 class Config(_Checkpoint):
-    """Without a `model`, the weights are random."""
+    """Without a `model` or a `setup`, the weights are random."""
 
     name: Name
     description: str = ""
@@ -224,6 +257,11 @@ class Config(_Checkpoint):
     """A diffusers class. By default, the one that the model names."""
     dtype: Dtype = "bfloat16"
     components: dict[str, Component] = {}
+    setup: Annotated[str, AfterValidator(_function)] | None = None
+    """`file.py:function`. The function makes the model, in place of the keys that describe one."""
+    downloads: tuple[Download, ...] = ()
+    requirements: tuple[Annotated[str, AfterValidator(_requirement)], ...] = ()
+    """What a Job installs for `setup`."""
     guided: Guided | None = None
     video: Video | None = None
     targets: tuple[str, ...] | None = Field(None, min_length=1)
@@ -252,6 +290,7 @@ class Config(_Checkpoint):
     _text: str = PrivateAttr("")
     _folder: Path = PrivateAttr(default_factory=Path)
     _randomised: bool = PrivateAttr(False)
+    _setup_files: dict[str, bytes] = PrivateAttr(default_factory=dict)
 
     @field_validator("name")
     @classmethod
@@ -259,6 +298,11 @@ class Config(_Checkpoint):
         if name.lower() == "readme.md":
             raise ValueError("a store keeps its card under this name. Choose another.")
         return name
+
+    @field_validator("axes", mode="before")
+    @classmethod
+    def _may_be_cleared(cls, axes: Any) -> Any:
+        return {name: each for name, each in axes.items() if each != {}} if isinstance(axes, dict) else axes
 
     @field_validator("axes")
     @classmethod
@@ -292,6 +336,8 @@ class Config(_Checkpoint):
     def _bounds_only_what_it_has(self) -> Config:
         if self.gate.quantization_error and not self.is_quantized:
             raise ValueError("`gate.quantization_error` bounds nothing without `quantize` or `attention`.")
+        if (self.downloads or self.requirements) and not self.setup:
+            raise ValueError("`downloads` and `requirements` are for a `setup`. Add one, or remove them.")
         return self
 
     @property
@@ -301,7 +347,7 @@ class Config(_Checkpoint):
 
     @property
     def weights(self) -> Weights:
-        return "random" if self._randomised or self.model is None else "real"
+        return "random" if self._randomised or not (self.model or self.setup) else "real"
 
     @property
     def is_randomised(self) -> bool:
@@ -311,9 +357,27 @@ class Config(_Checkpoint):
     def read_from(self, text: str, folder: Path) -> Config:
         copy = self.model_copy()
         copy._text, copy._folder = text, folder
+        if self.setup:
+            copy._setup_files = setup_files(copy.setup_file)
         return copy
 
+    @property
+    def setup_file(self) -> Path:
+        return self.path(str(self.setup).rpartition(":")[0])
+
+    @property
+    def setup_files(self) -> dict[str, bytes]:
+        """As they were when the config was read, by their paths beside `setup_file`."""
+        return self._setup_files
+
+    @property
+    def portable_setup(self) -> dict[str, str]:
+        """The key `setup`, if it is set, for a config that is beside the file."""
+        return {"setup": self.setup.rpartition("/")[2]} if self.setup else {}
+
     def randomised(self) -> Config:
+        if self.setup:
+            raise ConfigError(f"{self.name} gets its weights from `setup`. Leave out --random-weights.")
         copy = self.model_copy()
         copy._randomised = True
         return copy
@@ -324,7 +388,7 @@ class Config(_Checkpoint):
 
     def path(self, text: str) -> Path:
         """A path that the file mentions, which is relative to the file."""
-        return self._folder / Path(text).expanduser()
+        return found_path(text, self._folder)
 
     @property
     def is_quantized(self) -> bool:
@@ -340,7 +404,9 @@ class Config(_Checkpoint):
     def settings(self) -> dict[str, Any]:
         """What decides the package. Defaults are left out, so that a new key outdates nothing."""
         cosmetic = {"name", "description", "full_size", "gpu"}
-        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=cosmetic)
+        table = self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=cosmetic)
+        files = {name: hashlib.sha256(content).hexdigest() for name, content in self._setup_files.items()}
+        return table | self.portable_setup | ({"setup_files": files} if files else {})
 
     def build_key(self, max_autotune: bool = False, stock: bool = False) -> BuildKey:
         return BuildKey(
@@ -360,6 +426,17 @@ def validated(table: dict[str, Any], label: str) -> Config:
         first = error.errors()[0]
         place = f" in `{'.'.join(map(str, first['loc']))}`" if first["loc"] else ""
         raise ConfigError(redact(f"{label}{place}: {first['msg'].removeprefix('Value error, ')}")) from None
+
+
+def found_path(text: str | Path, folder: Path) -> Path:
+    if "\0" in str(text):
+        raise ConfigError(f"The path {str(text)!r} has a NUL character in it. Remove that.")
+    try:
+        return folder / Path(text).expanduser()
+    except RuntimeError:
+        raise ConfigError(
+            f"The path {text} starts with the home of no user. Write ~/ for your own."
+        ) from None
 
 
 def suggestion(wrong: str, valid: Iterable[str], list_all: bool = True) -> str:

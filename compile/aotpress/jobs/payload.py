@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from ..building.rebuild import build_arguments
 from ..config import portable_files
 from ..environment import library_versions
@@ -67,11 +70,14 @@ class Payload:
             *["torchao"] * bool(job.config.quantize),
             *["spaces"] * job.build_key.stock_format,
         ]
+        own = {canonicalize_name(Requirement(each).name) for each in job.config.requirements}
+        names = [name for name in names if canonicalize_name(name) not in own]
         versions = library_versions(names) | {"torch": job.torch, "torchvision": TORCH[job.torch].torchvision}
         needs = [
             f"--with={name}=={versions[name].partition('+')[0]}" if name in versions else f"--with={name}"
             for name in ("torch", "torchvision", *names)
         ]
+        needs += (f"--with={each}" for each in job.config.requirements)
         repo = destination.removeprefix("models/")
         source = ["dataset" if repo == destination else "model", repo, self.path]
         build = [*build_arguments(job.config, job.build_key, _folder(job)), "--to", destination, *flags]

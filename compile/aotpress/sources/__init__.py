@@ -10,6 +10,7 @@ from .checkpoints import Downloader
 __all__ = ["SOURCES", "Downloader", "check", "plan", "prepare"]
 
 SOURCES = {
+    "setup": "setup:SetupSource",
     "guided": "guided:GuidedSource",
     "pipeline": "pipeline:PipelineSource",
 }

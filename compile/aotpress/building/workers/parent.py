@@ -31,7 +31,8 @@ def run_in_worker(request: BuildRequest, log: Log) -> BuildOutcome:
     from ...sources.resident import ResidentSource
     from ..run_build import run_build
 
-    if on_zerogpu() and request.build_key.weights == "real":
+    # A `setup` may change the libraries that it imports, so it runs in the worker and never in the server.
+    if on_zerogpu() and request.build_key.weights == "real" and not request.source.config.setup:
         gc.collect()  # frees the model of the build before
         request = replace(request, source=ResidentSource.read(request.source, log))
     return call(partial(run_build, request), request.time, log)
