@@ -7,6 +7,7 @@ from pathlib import Path
 import diffusers
 import torch
 
+from aotpress.sources.components import library_class
 from aotpress.sources.random_weights import make
 
 _SAVED_IN_FLOAT32 = ("WanTransformer3DModel", "AutoencoderKLWan", "UNet2DModel", "CLIPModel", "SiglipModel")
@@ -50,7 +51,7 @@ def _pipeline(name, specs):
 
 def _component(spec):
     """Its small files, and the sizes of its large ones."""
-    if not (spec["class"].endswith(("Model", "Generation")) or spec["class"].startswith("Autoencoder")):
+    if spec["class"] == "ByteTokenizer" or not issubclass(library_class(spec["class"]), torch.nn.Module):
         return {"config.json": b"{}"}, {}
     module = make(spec, torch.float32 if spec["class"] in _SAVED_IN_FLOAT32 else torch.bfloat16, "meta")
     is_diffusers = isinstance(module, diffusers.ModelMixin)

@@ -1,4 +1,4 @@
-"""What an inference Space does: python round_trip.py CONFIG SOURCE ARGUMENTS_AS_JSON
+"""What an inference Space does: python round_trip.py CONFIG SOURCE ARGUMENTS_AS_JSON [random]
 
 Loads the package, makes a picture with it and without it, and prints how that went.
 """
@@ -31,8 +31,8 @@ def in_float32(module):
     return forward
 
 
-def main(reference, source, arguments):
-    config = read_config(reference)
+def main(reference, source, arguments, random=False):
+    config = read_config(reference).randomised() if random else read_config(reference)
     config = config.model_copy(update={"examples": (config.examples[0] | json.loads(arguments),)})
     workload = sources.prepare(config, Log(config.name, lambda _: None)).load(detect().device)
     if config.weights == "random":  # a fine-tune, as far as the package can tell
