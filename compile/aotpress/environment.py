@@ -135,6 +135,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("AOTPRESS_CACHE") or default).expanduser()
 
 
+def scratch_prefix(process: int) -> str:
+    """Of a build's temporary folders. Whoever kills that process can find them by it."""
+    return f"aotpress-build-{process}-"
+
+
 def split_list(text: str | None) -> list[str]:
     """A list as people type it: with commas, spaces or line breaks between."""
     return list(dict.fromkeys(re.findall(r"[^\s,;\"'\[\]]+", text or "")))

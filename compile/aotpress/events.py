@@ -14,8 +14,13 @@ from typing import Literal
 
 from .errors import Error, summary
 
-EventKind = Literal["start", "progress", "done", "info", "warning", "error", "traceback", "origin"]
-"""`progress` comes every second or two in a long stage. `origin` is the traceback of a foreseen error."""
+EventKind = Literal[
+    "start", "progress", "done", "info", "warning", "error", "traceback", "origin", "status", "location"
+]
+"""`progress` comes every second or two in a long stage. `origin` is the traceback of a foreseen error.
+
+`status` and `location` are a Job's, as they were last observed.
+"""
 
 _LEVELS = {
     **dict.fromkeys(("warning", "error"), logging.WARNING),

@@ -114,7 +114,7 @@ def test_a_videos_frames_are_aligned_and_its_picture_is_padded():
     assert (picture[:, 72:712] == np.asarray(drawing(640, 480))).all()
 
 
-def test_a_block_that_fails_runs_eager_and_the_others_are_published(tmp_path, monkeypatch):
+def test_a_block_that_does_not_compile_whole_is_compiled_in_parts(tmp_path, monkeypatch):
     original = BriaFibo2Attention.forward
 
     def branching(self, x, encoder_hidden_states=None, **rest):
@@ -126,11 +126,14 @@ def test_a_block_that_fails_runs_eager_and_the_others_are_published(tmp_path, mo
     result, found = build(
         tmp_path, "extends = 'tiny-fibo2'\ntargets = ['transformer.layers.*']\nlora = false"
     )
-    (failure,) = result.manifest.failures
-    assert "transformer.layers.1: it branches on a tensor's values, at test_families.py" in failure
-    assert failure in (tmp_path / "store" / result.manifest.folder / "build.log").read_text()
-    assert found.status == "stale"
+    block, attention = result.manifest.splits
+    assert "transformer.layers.1: it branches on a tensor's values, at test_families.py" in block
+    assert attention in (tmp_path / "store" / result.manifest.folder / "build.log").read_text()
+    assert (found.status, result.error) == ("published", None)
 
     report = aotpress.load(aotpress.from_config("tiny-fibo2"), tmp_path / "store")
-    assert report.patched == ["transformer.layers.0", "transformer.layers.2"]
-    assert any(failure in reason for reason in report.reasons)
+    assert [path for path in report.patched if ".1." not in path] == [
+        "transformer.layers.0",
+        "transformer.layers.2",
+    ]
+    assert any(path.startswith("transformer.layers.1.") for path in report.patched)

@@ -106,7 +106,7 @@ def test_random_weights_neither_satisfy_nor_replace_real_ones(run, config, tmp_p
         ("[inductor]\nmax_autotun = true", {}, "Did you mean `max_autotune`?"),
         ("[components.va]\ndtype = 'fp32'", {}, "takes no `va`. Did you mean `vae`?"),
         ("", {"CXX": "/no/compiler"}, "no working C++ compiler named /no/compiler. Install one"),
-        ("", {"HF_TOKEN": READER}, "Cannot create the dataset repo me/packages: the Hub answered 403"),
+        ("", {"HF_TOKEN": READER}, "Cannot create the dataset repo me/packages: the token may only read"),
     ],
 )
 def test_bad_input_costs_no_gpu_time_and_leaves_the_store(
@@ -146,7 +146,7 @@ def test_a_package_that_cannot_load_is_stale_shown_as_such_and_built_again(run, 
     assert reason in found.reason
     service = AppService(open_store(REPO), None)
     service.cache.refresh()
-    assert reason in views.parts(service, Caller(None, True), {}, False)["catalogue"].html()
+    assert reason in views.parts(service, Caller(None, True), views.Choice())["catalogue"]
     assert [run(config())[0].status for _ in range(2)] == ["published", "skipped"]
 
 

@@ -169,17 +169,14 @@ class Space:
 @pytest.fixture(scope="module")
 def running_space(tmp_path_factory, toolkit):
     home = tmp_path_factory.mktemp("space")
+    (added := home / "packages" / "_added").mkdir(parents=True)
+    for name, seconds in {"a": 60, "b": 60, "c": 60, "d": 60, "long": 180, "longer": 300}.items():
+        target = "transformer.norm_out" if name == "d" else "nothing"  # which fails as soon as it has a GPU
+        (added / f"{name}.toml").write_text(
+            f"extends = 'tiny-flux'\ntargets = ['{target}']\naxes={{}}\nlora=false\ngpu.seconds={seconds}"
+        )
     with FakeScheduler() as scheduler, app(home, PREAMBLE, **scheduler.variables, **toolkit) as server:
-        space = Space(server.url, scheduler)
-        seconds = {"a": 60, "b": 60, "c": 60, "d": 60, "long": 180, "longer": 300}
-        for name in seconds:
-            target = "transformer.norm_out" if name == "d" else "nothing"
-            toml = (
-                f"extends = 'tiny-flux'\ntargets = ['{target}']\naxes = {{}}\nlora = false\n"
-                f"gpu.seconds = {seconds[name]}"
-            )
-            space.ask("/add_model", toml=toml, name=name)
-        yield space
+        yield Space(server.url, scheduler)
 
 
 @pytest.fixture
@@ -204,9 +201,13 @@ def test_without_quota_the_run_pauses_and_goes_on_with_another_accounts(space):
     assert (paused["state"], statuses(paused)) == ("paused", ["failed", "waiting", "waiting"])
     assert re.search(r"quota is used up \(90s requested vs. \d+s left\).*1:00:00", paused["paused_because"])
 
+    corrected = "extends = 'tiny-flux'\ngpu.seconds = 60\naxes.lost = { dims = ['lost[0]'], range = [1, 2] }"
+    space.ask("/add_model", toml=corrected, name="c")
     space.user = "free"
     space.ask("/resume")
-    assert all("matches no module" in each["error"] for each in space.settled()["run"])
+    errors = [each["error"] for each in space.settled()["run"]]
+    assert ["matches no module" in each for each in errors] == [True, True, False]
+    assert "The axis `lost` is in no call" in errors[2]
     assert [each.user for each in space.scheduler.calls] == ["pro", "pro", "free", "free"]
 
 

@@ -181,6 +181,17 @@ def test_a_refusal_names_the_line_and_a_cure(tmp_path, function, line, cure):
     assert len(str(refusal.value)) < 500
 
 
+def test_a_target_without_parts_that_fails_runs_eager_and_the_others_are_published(tmp_path):
+    model = nn.Sequential(Function(counts), nn.Tanh())
+    result = aotpress.publish(model, [lambda: model(*rows(4))], name="some", to=tmp_path, targets=["*"])
+    (failure,) = result.manifest.failures
+    assert failure == result.error
+    assert result.manifest.staleness(result.manifest) == "some blocks did not compile"
+    report = aotpress.load(model, tmp_path)
+    assert report.patched == ["1"]
+    assert failure in report.reasons[0]
+
+
 def test_fp8_weights_on_a_cpu_are_refused_before_the_c_plus_plus(tmp_path):
     quantize_(model := nn.Sequential(nn.Linear(8, 32, bias=False)).bfloat16(), Float8WeightOnlyConfig())
     with pytest.raises(aotpress.BuildError, match=r"in FP8.*`forward` at .*Load the model on a GPU"):

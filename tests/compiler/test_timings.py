@@ -9,6 +9,7 @@ import toys
 from aotpress.compiler import graphs, verify
 from aotpress.compiler.capture import capture
 from aotpress.compiler.targets import find_targets
+from aotpress.store import open_store
 from aotpress.ui import views
 from aotpress.ui.run import Item
 
@@ -38,8 +39,12 @@ def test_a_package_slower_than_eager_is_flagged_everywhere(tmp_path, monkeypatch
     folder = tmp_path / result.manifest.folder
     assert json.loads((folder / "manifest.json").read_text())["slower_than_eager"] is True
     assert "slower than eager" in (folder / "build.log").read_text()
-    shown = views.render("results", items=[Item("norm", result=result)], may_read=True, source=".")
+    shown = views.render(
+        "results", items=[Item("norm", result=result)], may_read=True, store=open_store(tmp_path)
+    )
     assert "slower than eager" in shown
+    nearly = result.manifest.graphs[0].model_copy(update={"eager_ms": 0.99, "compiled_ms": 1.0})
+    assert not result.manifest.model_copy(update={"graphs": (nearly,)}).slower_than_eager
 
 
 def test_a_second_capture_stops_once_it_has_seen_every_shape():

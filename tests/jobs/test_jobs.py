@@ -13,23 +13,16 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from PIL import Image
-from playwright.sync_api import expect
 
 import real_models
 from aotpress.config import parse_config, portable_files, read_config, shipped
 from aotpress.jobs.payload import LIBRARIES
 from fake_hub import WRITER
-from fake_jobs import HARDWARE, container, really
+from fake_jobs import HARDWARE, container, really, until_cancelled
 from loopback import Reply
-from processes import app, environment, eventually
+from processes import environment, eventually
 
 MATRIX = ("--torch", "2.11,2.8.0", "--flavor", "cpu-upgrade,h200", "--to", "me/aoti", "--json")
-
-
-def variant_in(spec):
-    found = container(spec)
-    backend = f"cu{found['cuda'].replace('.', '')}" if found["cuda"] else "cpu"
-    return f"torch{found['torch']}-{backend}-{found['architecture']}"
 
 
 def test_a_matrix_is_submitted_built_and_then_skipped(hub, call, tmp_path):
@@ -40,7 +33,7 @@ def test_a_matrix_is_submitted_built_and_then_skipped(hub, call, tmp_path):
 
     def work(job):
         """One Job runs. This machine has no GPU and one torch, so the others copy its package."""
-        variant = variant_in(job.spec)
+        variant = job.package.partition("/")[2]
         if variant == "torch2.11.0-cpu-avx2":
             outcome = really(job, elsewhere)
             built.set()
@@ -78,11 +71,6 @@ def test_a_matrix_is_submitted_built_and_then_skipped(hub, call, tmp_path):
     assert (code, [row["status"] for row in json.loads(out)].count("skipped"), len(hub.jobs)) == (0, 3, 5)
     code, out, _ = call("jobs", mine, *MATRIX)
     assert (code, {row["status"] for row in json.loads(out)}, len(hub.jobs)) == (0, {"skipped"}, 5)
-
-
-def until_cancelled(job):
-    job.cancelled.wait(300)
-    return "ERROR", ""
 
 
 @pytest.fixture
@@ -133,23 +121,6 @@ def test_a_submission_is_priced_from_the_hubs_list_and_survives_without_it(hub, 
     cost, err = submit()
     assert (cost, "prices are those that aotpress was released with" in err) == (1.75, True)
     assert len(hub.jobs) == 2
-
-
-def test_the_page_starts_and_cancels_jobs(hub, visit, tmp_path):
-    hub.work = until_cancelled
-    real_models.put_on(hub, read_config("flux-dev"))
-    with app(tmp_path, AOTI_DATASET_REPO="me/aoti", AOTPRESS_CONFIGS="flux-dev") as server:
-        page = visit(server.url)
-        page.get_by_role("tab", name="Jobs").click()
-        page.get_by_label("2.8.0").check()
-        page.get_by_role("button", name="Show the cost").click()
-        expect(page.get_by_text("2 Job(s) cost at most $3.95")).to_be_visible()
-        page.get_by_role("button", name="Start the Jobs").click()
-        page.get_by_role("tab", name="Build").click()
-        expect(page.locator("#progress .running")).to_have_count(2)
-        page.get_by_role("button", name="Cancel").click()
-        expect(page.locator("#progress .cancelled")).to_have_count(2)
-    assert [job.cancelled.is_set() for job in hub.jobs] == [True, True]
 
 
 def test_a_dry_run_prints_the_greatest_cost_without_the_network(hub, call):

@@ -12,6 +12,7 @@ from aotpress.config import read_config
 from aotpress.core.modules import components
 from aotpress.core.structure import Structure
 from aotpress.events import Log, Stop
+from aotpress.sources.checkpoints import _amount
 
 LOG = Log("test", lambda _: None)
 
@@ -145,3 +146,10 @@ def test_a_download_says_how_far_it_is_and_can_be_stopped(hub):
         downloader.finish()
     released.set()
     assert said[-1] == "2 of 3 MB"
+
+
+@pytest.mark.parametrize(
+    ("done", "size", "shown"), [(73e6, 0, "73 MB"), (0, 2e5, "0 of 1 MB"), (7e7, 9e9, "70 of 9,000 MB")]
+)
+def test_the_progress_of_a_download_names_no_total_below_what_has_come(done, size, shown):
+    assert _amount(done, size) == shown

@@ -64,7 +64,7 @@ class FakeHub(FakeJobs):
         self.private = set()
         self.settings = {}
         """Of Spaces."""
-        self.accounts = {WRITER: account("me")}
+        self.accounts = {WRITER: account("me"), READER: account("me", token="read")}
         """By token: what `whoami` answers."""
         self.sizes = {}
         """By repo and path: a size that listings give in place of the content's."""

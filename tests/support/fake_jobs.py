@@ -7,12 +7,15 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from loopback import Reply, Server, route
 from processes import environment
 
 _JOB = r"/api/jobs/(?P<owner>[^/]+)/(?P<number>\d+)"
+_LABEL = re.compile(r"[A-Za-z0-9_-]{0,100}")
+RUNNING_SECONDS = 360
 
 HARDWARE = {
     "cpu-upgrade": ("avx2", 500),
@@ -47,6 +50,11 @@ def really(job, folder):
     return "ERROR" if done.returncode else "COMPLETED", done.stdout
 
 
+def until_cancelled(job):
+    job.cancelled.wait(600)
+    return "ERROR", ""
+
+
 @dataclass
 class Job:
     owner: str
@@ -55,6 +63,14 @@ class Job:
     log: str = ""
     cancelled: threading.Event = field(default_factory=threading.Event)
 
+    @property
+    def package(self):
+        """The config that its command builds, and the variant that it would find."""
+        found = container(self.spec)
+        backend = f"cu{found['cuda'].replace('.', '')}" if found["cuda"] else "cpu"
+        name = Path(self.spec["command"][self.spec["command"].index("build") + 1]).stem
+        return f"{name}/torch{found['torch']}-{backend}-{found['architecture']}"
+
 
 class FakeJobs(Server):
     def __init__(self):
@@ -62,6 +78,13 @@ class FakeJobs(Server):
         self.jobs = []
         self.work = None
         self.most_at_once = 0
+        self.namespaces = {"me", "team"}
+        """Those in which the token may use Jobs."""
+
+    def __exit__(self, *details):
+        for job in self.jobs:
+            job.stage = "DELETED" if job.stage == "RUNNING" else job.stage  # which ends its log
+        super().__exit__(*details)
 
     @route("GET", "/api/jobs/hardware")
     def hardware(self, request):
@@ -78,18 +101,36 @@ class FakeJobs(Server):
             stage, job.log = self.work(job)
             job.stage = "CANCELED" if job.cancelled.is_set() else stage
 
+        if owner not in self.namespaces:
+            return Reply(403, {"error": "You do not have the rights to start Jobs in this namespace"})
         if request.json()["flavor"] not in HARDWARE:
             return Reply(400, {"error": "Invalid flavor"})
+        if not all(map(_LABEL.fullmatch, chain(*request.json().get("labels", {}).items()))):
+            return Reply(400, {"error": "Invalid label"})
         self.jobs.append(job := Job(owner, request.json()))
         self.most_at_once = max(self.most_at_once, sum(each.stage == "RUNNING" for each in self.jobs))
         threading.Thread(target=carry_out, daemon=True).start()
         return self.inspect(request, owner, len(self.jobs) - 1)
 
+    @route("GET", r"/api/jobs/(?P<owner>[^/]+)")
+    def listing(self, request, owner):
+        def fits(job):
+            labels = {f"{key}={value}" for key, value in job.spec.get("labels", {}).items()}
+            is_in_stage = job.stage in request.query.get("stage", [job.stage])
+            return job.owner == owner and is_in_stage and labels >= set(request.query.get("label", ()))
+
+        if owner not in self.namespaces:
+            return Reply(403, {"error": "You do not have the rights to list the Jobs of this namespace"})
+        numbers = [number for number, job in enumerate(self.jobs) if fits(job)]
+        return Reply(body=[self.inspect(request, owner, number).body for number in numbers])
+
     @route("GET", _JOB)
     def inspect(self, request, owner, number):
-        status = {"stage": self.jobs[int(number)].stage}
+        job = self.jobs[int(number)]
+        shown = {key: job.spec.get(key) for key in ("command", "environment", "flavor", "labels")}
+        state = {"status": {"stage": job.stage}, "durations": {"runningSecs": RUNNING_SECONDS}}
         return Reply(
-            body={"id": str(number), "owner": {"id": "1", "name": owner, "type": "user"}, "status": status}
+            body={"id": str(number), "owner": {"id": "1", "name": owner, "type": "user"}} | shown | state
         )
 
     @route("POST", rf"{_JOB}/cancel")

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -80,6 +81,10 @@ class Server:
                 self.end_headers()
                 if self.command != "HEAD":
                     self.wfile.write(content)
+
+            def handle(self):
+                with suppress(ConnectionError):  # the client was killed, or has stopped waiting
+                    super().handle()
 
             do_GET = do_HEAD = do_POST = do_PUT = serve
 

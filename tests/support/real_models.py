@@ -42,7 +42,8 @@ def _pipeline(name, specs):
     for component, spec in specs.items():
         if isinstance(spec, dict):
             cls = spec["class"].replace("ByteTokenizer", "PreTrainedTokenizerFast")
-            index[component] = ["diffusers" if hasattr(diffusers, cls) else "transformers", cls]
+            library = "diffusers" if hasattr(diffusers, cls) else "transformers"
+            index[component] = cls.split(".") if "." in cls else [library, cls]
             for ours, theirs in zip((files, sizes), _component(spec), strict=True):
                 ours |= {f"{component}/{path}": each for path, each in theirs.items()}
     single_file = {"for-other-tools.safetensors": sum(sizes.values())}

@@ -1,15 +1,22 @@
 """The page on a public Space: Gradio's real sign-in, against a loopback provider and Hub."""
 
+import json
+import re
+
 import httpx
 import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 from playwright.sync_api import expect
+from starlette.requests import Request
 
+import real_models
+from aotpress.config import read_config
 from aotpress.errors import RefusedError
 from aotpress.ui.access import identify
 from fake_hub import WRITER, account
 from fake_sign_in import FakeSignIn
+from pages import build, tab
 from processes import app, eventually
 
 
@@ -41,6 +48,13 @@ def test_a_token_has_to_be_the_maintainers_own_and_able_to_write(hub, monkeypatc
         identify(None, token)
 
 
+def test_a_sign_in_that_has_expired_is_named_in_the_pages_terms(monkeypatch):
+    monkeypatch.setenv("SPACE_ID", "owner/press")
+    request = Request({"type": "http", "session": {"oauth_info": {"expires_at": 1}}})
+    with pytest.raises(RefusedError, match=r"Your sign-in has expired\. Sign in at the top of the page"):
+        identify(request).require_maintainer()
+
+
 def called(url, event, data):
     call = {"fn_index": event["id"], "data": data, "session_hash": f"session-{event['id']}"}
     if not event["queue"]:
@@ -55,7 +69,7 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
     store, package = built("tiny-flux")
     hub.upload_folder("team/aoti", store)
     hub.private.add("team/aoti")
-    hub.commit("team/Model", {"model_index.json": b'{"_class_name": "FluxPipeline"}', "big.safetensors": b""})
+    real_models.put_on(hub, read_config("flux-dev").model_copy(update={"model": "team/Unannounced"}))
     hub.accounts |= {"hf_member": account("member", "write"), "hf_stranger": account("stranger")}
     space = {"SPACE_ID": "team/press", "SPACE_AUTHOR_NAME": "team", "AOTI_DATASET_REPO": "team/aoti"}
     files = [f"{package.folder}/{name}" for name in ("samples/aoti.png", "difference.png", "build.log")]
@@ -70,33 +84,47 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
 
         page = signed_in(account("member", "write"))
         expect(page.locator(".model", has=page.get_by_label("tiny-flux"))).to_contain_text("published")
-        page.get_by_label("ddpm-cifar10").uncheck()
-        page.get_by_label("tiny-flux").check()
-        page.get_by_role("button", name="Compile & publish").click()
+        build(page, "tiny-flux")
         expect(page.locator("#results .skipped")).to_be_visible()
         expect(page.locator("#results").get_by_alt_text("AOTI")).not_to_have_js_property("naturalWidth", 0)
         member = Client(server.url, oauth_token="hf_member")
-        added = member.predict(model="team/Model", prompt='a "secret"\n', api_name="/add_model")
-        assert "model" in [each["name"] for each in added["configs"]]
+        added = member.predict(model="team/Unannounced", api_name="/add_model")
+        assert "unannounced" in [each["name"] for each in added["configs"]]
         assert not any("safetensors" in request.path for request in hub.requests)
+        member.predict(["tiny-flux", "unannounced"], api_name="/start")  # the second is too large for a CPU
+        eventually(lambda: member.predict(api_name="/state")["state"] == "done")
+        eventually(lambda: sum(b'"state": "done"' in each for each in hub.files("team/aoti").values()) == 2)
         head = hub.head("team/aoti")
 
         for page in (visit(server.url), signed_in(account("stranger"))):
             expect(page.locator("#progress")).to_contain_text("skipped")
             expect(page.get_by_role("button", name="Compile & publish")).to_be_disabled()
-            assert "already published" not in page.content()
+            expect(page.locator("#progress")).to_contain_text("an added config")
+            for name in ("Catalogue", "Add a model", "Jobs", "Runs"):
+                tab(page, name)
+                assert not re.search("unannounced|already published", page.content(), re.IGNORECASE)
             assert "files/" not in page.locator("#results, #catalogue").evaluate_all(
                 "all => all.map(x => x.innerHTML).join()"
             )
-            for file in [*files, "run.log"]:
+            for file in [*files, "run.log", "_configs/unannounced.toml", "_configs/another.toml"]:
                 assert page.evaluate("url => fetch(url).then(reply => reply.status)", f"files/{file}") == 403
 
         for client in (Client(server.url), Client(server.url, oauth_token="hf_stranger")):
-            for endpoint in ("/start", "/cancel", "/resume", "/self_test", "/add_model", "/start_jobs"):
+            for endpoint in (
+                "/start",
+                "/cancel",
+                "/resume",
+                "/self_test",
+                "/add_model",
+                "/start_jobs",
+                "/remove_model",
+                "/delete_package",
+            ):
                 with pytest.raises(AppError, match="maintainer"):
                     client.predict(api_name=endpoint)
             state = client.predict(api_name="/state")
             assert (state["log"], len(state["configs"])) == ([], len(added["configs"]) - 1)
+            assert "unannounced" not in json.dumps(state)
 
         # The buttons' own handlers have no name, and can still be called by their index.
         layout = httpx.get(f"{server.url}/config").json()
@@ -105,8 +133,10 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
             each for each in layout["dependencies"] if each["backend_fn"] and "click" in str(each["targets"])
         ]
         answers = [called(server.url, event, [values[each] for each in event["inputs"]]) for event in clicks]
-        assert ["Only maintainers" in each for each in answers].count(True) == 7
-        assert len(clicks) == 8  # the other takes the token of whoever started the run, and changes nothing
+        assert ["Only maintainers may do this" in each for each in answers].count(True) == 11
+        assert len(clicks) == 13  # the others draw the page, and take the token of whoever started the run
+        assert not re.search("unannounced|oauth_token", "".join(answers), re.IGNORECASE)
+        assert "unannounced" not in json.dumps(layout)
         assert httpx.post(f"{server.url}/gradio_api/upload", files={"files": b"file"}).status_code == 413
         assert hub.head("team/aoti") == head
 

@@ -99,18 +99,17 @@ def test_blocked_cookies_the_bare_address_a_free_account_and_the_self_test(hub, 
         tab, page = running.signed_in("free")
         page.get_by_label("max_autotune").check()
         page.get_by_role("button", name="Compile & publish").click()
-        expect(page.locator("#results .cause")).to_have_count(3)  # each has committed its log by then
+        expect(page.locator("#results .cause")).to_have_count(3)
         expect(page.get_by_role("button", name="Cancel")).to_be_hidden()
         expect(page.locator("#results .cause").last).to_contain_text("a free account gets 300 s at most")
         assert running.scheduler.calls == []
 
-        commits = len(hub.repos["team/aoti"])
         page.get_by_role("button", name="Self-test").click()
         expect(page.locator("#results .snippet")).to_contain_text("self-test on ZeroGPU", timeout=300_000)
         report = page.locator("#results .snippet pre").inner_text()
 
     (call,) = running.scheduler.calls
-    assert (call.user, call.answer, len(hub.repos["team/aoti"])) == ("free", "approved", commits + 1)
+    assert (call.user, call.answer) == ("free", "approved")
     for topic in ("compiler", "CUDA headers", "ZeroGPU token", "destination", "compile and load", "commit"):
         assert f"ok       {topic} " in report
     assert WRITER not in report

@@ -12,8 +12,12 @@ from gradio_client import Client
 from gradio_client.exceptions import AppError
 from PIL import Image
 from playwright.sync_api import expect
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from processes import app, eventually
+import copies
+from aotpress.environment import Environment
+from pages import build, confirm, tab, tick
+from processes import app, eventually, python
 
 MARKUP = "<img src=x onerror=document.title='run'> ${document.title='run'} {{x}} **b**"
 
@@ -25,16 +29,15 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(home):
-    with app(home, CUDA_VISIBLE_DEVICES="", GRADIO_SERVER_NAME="0.0.0.0") as process:
+    (scratch := home / "scratch").mkdir()
+    with app(
+        home,
+        TMPDIR=scratch,
+        TORCHINDUCTOR_CACHE_DIR=cache_dir(),
+        CUDA_VISIBLE_DEVICES="",
+        GRADIO_SERVER_NAME="0.0.0.0",
+    ) as process:
         yield process
-
-
-def build(page, *names):
-    for box in page.locator("#models input:checked").all()[::-1]:
-        box.uncheck()
-    for name in names:
-        page.get_by_label(name, exact=True).check()
-    page.get_by_role("button", name="Compile & publish").click()
 
 
 def add(page, **fields):
@@ -85,10 +88,13 @@ def test_one_click_publishes_even_if_the_tab_closes_and_the_next_one_skips(visit
     assert np.abs(eager - compiled).max() <= 1 < eager.std()
     assert np.array_equal(difference > 0, (eager != compiled).any(-1))
     results.get_by_role("button", name="Copy").click()
-    assert (
-        page.evaluate("navigator.clipboard.readText()")
-        == "aotpress.load(pipe, './packages', name='tiny-flux')"
+    pasted = python(
+        "-c", page.evaluate("navigator.clipboard.readText()") + "; print(aotpress.report(pipe).patched)"
     )
+    assert "transformer.transformer_blocks.0" in pasted.stdout, (
+        pasted.stderr
+    )  # in another folder than the app's
+    expect(results).to_contain_text(re.compile(r"Share of a step\s*\d+%"))
     expect(page.locator(".model", has=page.get_by_label("tiny-flux"))).to_contain_text("published")
 
     build(page, "tiny-flux")
@@ -109,28 +115,33 @@ def test_cancel_ends_the_compiler_and_leaves_nothing(visit, server, home):
     expect(page.locator("#progress .cancelled")).to_have_count(2)
     assert len(started) > 1
     eventually(lambda: not any(map(is_alive, started)), seconds=5)
-    assert not list(home.glob("packages/**/tiny-qwen"))
+    assert not [*home.glob("packages/**/tiny-qwen"), *home.glob("scratch/aotpress-*")]
     expect(page.get_by_role("button", name="Compile & publish")).to_be_enabled()
 
 
 def test_an_added_config_that_fails_shows_its_cause_as_text_and_outlasts_a_restart(visit, server, home):
     page = visit(server.url)
     add(page, config="extends = 'tiny-flux'\n[[examples]]\npromt = 'a'", name="wrong")
-    expect(page.get_by_role("alert")).to_contain_text("Did you mean `prompt`?")
+    expect(page.get_by_role("alert").locator("code")).to_have_text(["promt", "prompt"])
     add(page, config="extends = 'tiny-flux'", name=MARKUP)
     expect(page.get_by_role("alert")).to_contain_text("needs a name")
     markup = json.dumps(MARKUP)
-    add(page, config=f"extends = 'tiny-flux'\ndescription = {markup}\ntargets = [{markup}]", name="wrong")
+    add(page, config=f"extends = 'tiny-flux'\ntargets = [{markup}]", name="wrong")
+    expect(page.get_by_role("alert")).to_contain_text(f'{MARKUP}" matches no module')
+    add(
+        page,
+        config=f"extends = 'tiny-flux'\ndescription = {markup}\n[axes.a]\ndims = ['b[0]']\nrange = [1, 2]",
+        name="wrong",
+    )
     expect(page.get_by_role("status").filter(has_text="passed the checks")).to_be_visible()
 
     page.get_by_role("tab", name="Build").click()
     build(page, "wrong")
-    expect(page.locator("#results .cause")).to_contain_text("matches no module")
-    for part in ("#results .cause", ".log", "#models"):
-        expect(page.locator(part)).to_contain_text(MARKUP)
+    expect(page.locator("#results .cause")).to_contain_text("is in no call")
+    expect(page.locator("#models")).to_contain_text(MARKUP)
     expect(page.locator("#results pre")).to_be_hidden()
     page.get_by_text("Traceback", exact=True).click()
-    expect(page.locator("#results pre")).to_contain_text("in find_targets")
+    expect(page.locator("#results pre")).to_contain_text("in capture_calls")
     assert (page.title(), page.locator("img[src=x]").count()) == ("aotpress", 0)
 
     (elsewhere := home / "restarted").mkdir()
@@ -144,4 +155,106 @@ def test_an_added_config_that_fails_shows_its_cause_as_text_and_outlasts_a_resta
         page.get_by_role("tab", name="Catalogue").click()
         with page.expect_download() as download:
             page.locator(".failure").get_by_text("Download it").click()
-        assert "matches no module" in download.value.path().read_text()
+        assert "is in no call" in download.value.path().read_text()
+
+
+def test_mistakes_are_refused_at_once_and_configs_are_read_edited_and_removed(visit, server):
+    page = visit(server.url)
+    for fields, cause in (
+        ({"config": "extends = 'tiny-flux'\nexamples = [{ height = 32 }]", "name": "a"}, "needs a prompt"),
+        (
+            {"config": "extends = 'tiny-flux'\ninductor.max_autotun = true", "name": "a"},
+            "Did you mean max_autotune",
+        ),
+        ({"config": "extends = 'tiny-flux'"}, "names no model of its own to be named after"),
+        ({"id": "FLUX.1 dev"}, "is not a model. Write owner/name"),
+        ({"config": "extends = 'tiny-flux'\nsetup = 'a.py:b'", "name": "a"}, "setup runs code"),
+    ):
+        add(page, **fields)
+        expect(page.get_by_role("alert")).to_contain_text(cause)
+    page.get_by_role("textbox", name=re.compile("^Name")).fill("b")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+    add(page, config=(first := "extends = 'tiny-flux'  # first"), name="mine")
+    (entry := page.locator(".config", has_text="mine")).locator("summary").first.click()
+    expect(entry.locator("pre")).to_have_text(first)
+    add(page, config=(second := first.replace("first", "second")), name="mine")
+    expect(page.get_by_role("alert")).to_contain_text("mine has been added already")
+    expect(entry.locator("pre")).to_have_text(first)
+    page.get_by_role("button", name="Replace mine").click()
+    expect(entry.locator("pre")).to_have_text(second)  # and it has stayed open
+
+    page.locator("#toml textarea").fill("")
+    entry.get_by_role("button", name="Edit").click()
+    expect(page.locator("#toml textarea")).to_have_value(second)
+    confirm(entry, "Remove", "Yes, remove mine")
+    expect(entry).to_have_count(0)
+    (shipped := page.locator(".config", has_text="sdxl")).locator("summary").click()
+    expect(shipped.locator("pre")).to_contain_text("StableDiffusionXLPipeline")
+
+    client = Client(server.url, verbose=False)
+    client.predict(toml=first, name="mine", api_name="/add_model")
+    assert "mine" not in [
+        each["name"] for each in client.predict("mine", api_name="/remove_model")["configs"]
+    ]
+
+
+def test_the_list_is_grouped_and_filtered_and_what_is_typed_outlasts_a_reload(visit, server):
+    page = visit(server.url)
+    flux = page.locator(".family", has=page.get_by_label("flux-dev", exact=True))
+    expect(flux.locator(".model")).to_have_text(
+        [re.compile(each) for each in ("bf16", r"fp8\s+missing\s+not here", "fast")], use_inner_text=True
+    )
+    expect(page.get_by_label("tiny-flux")).to_be_hidden()
+    page.get_by_label("Filter the configs").fill("FLUX klein")
+    expect(page.locator(".family:visible")).to_have_count(1)
+    page.get_by_label("Filter the configs").fill("")
+
+    tick(page, "sdxl", "tiny-wan")
+    page.get_by_label("The stock format").check()
+    page.get_by_role("button", name="Compile & publish").click()
+    expect(page.get_by_role("alert")).to_contain_text("Publish to models/owner/name")
+    tab(page, "Add a model")
+    page.locator("#toml textarea").fill("model = 'half/typed")
+    page.context.set_offline(True)
+    page.wait_for_timeout(3000)
+    page.context.set_offline(False)
+
+    page.route("**/run/predict*", lambda route: route.abort())
+    page.reload()
+    expect(page.get_by_role("button", name="Compile & publish")).to_be_disabled()  # the list is not drawn yet
+    page.unroute("**/run/predict*")
+    expect(page.get_by_label("sdxl")).to_be_checked()
+    assert page.locator("#models input:checked").evaluate_all("all => all.map(box => box.value)") == [
+        "sdxl",
+        "tiny-wan",
+    ]
+    tab(page, "Add a model")
+    expect(page.locator("#toml textarea")).to_have_value("model = 'half/typed")
+
+
+def test_the_catalogue_pages_filters_and_compares_precisions(visit, server, home, built):
+    environment = Environment(torch="2.8.0", cuda="12.8", architecture="sm120", hardware="a GPU")
+    for name in (*(f"model-{number:02}" for number in range(20)), "model-19-fp8"):
+        folder = home / "packages" / name / environment.variant
+        copies.copy(built("tiny-flux")[0], folder, name=name, environment=environment).write(folder)
+    client, page = Client(server.url, verbose=False), visit(server.url)
+    client.predict(toml="extends = 'tiny-flux'", name="read-again", api_name="/add_model")
+
+    tab(page, "Catalogue")
+    page.get_by_label("Filter the packages").fill("SM120 model")
+    expect(page.locator(".pages")).to_contain_text("Page 1 of 2, 21 packages")
+    page.get_by_role("button", name="Next").click()
+    expect(page.locator(".package")).to_have_count(5)
+    family = page.locator(".package", has_text="model-19")
+    expect(family.locator(".precision")).to_have_text(
+        [re.compile(r"(full precision|fp8)\s+\d\.\d\dx\s+(PSNR|identical)")] * 2
+    )
+    family.locator("summary").first.click()
+    expect(family.locator(".side-by-side figcaption")).to_have_text(["Eager", "model-19", "model-19-fp8"])
+
+    client.predict("model-19-fp8", environment.variant, api_name="/delete_package")
+    expect(family.locator(".precision")).to_have_count(1)
+    expect(family.locator(".snippet")).to_be_visible()
+    exec(family.locator(".snippet pre").inner_text(), {})
+    assert not (home / "packages/model-19-fp8" / environment.variant).exists()

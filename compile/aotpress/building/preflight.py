@@ -141,9 +141,11 @@ def checked_source(
 def _options(config: Config, build_key: BuildKey) -> None:
     passes.require_known(config.passes)
     if build_key.stock_format and config.is_quantized:
-        raise ConfigError("The stock loader does not quantise. Leave out --stock, and use `aotpress.load`.")
+        raise ConfigError(
+            "The stock loader does not quantise. Leave out the stock format, and use `aotpress.load`."
+        )
     if build_key.stock_format and config.guided:
-        raise ConfigError("The stock format is for diffusers pipelines. Leave out --stock.")
+        raise ConfigError("The stock format is for diffusers pipelines. Leave out the stock format.")
 
 
 def _hardware(config: Config, machine: Machine, needs: Requirements) -> None:

@@ -97,7 +97,6 @@ def build_and_publish(
             log.info("an earlier run built this package and could not publish it")
         else:
             prepared = builder.prepare(folder, snapshot, log)
-            store.create()  # the last thing that could be refused
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             outcome = builder.build(prepared, log)
@@ -113,15 +112,24 @@ def build_and_publish(
 def require_model_repo(store: Store) -> None:
     if not str(store).startswith("models/"):
         raise ConfigError(
-            f"The stock loaders read model repos only, and {store} is none. Pass --to models/owner/name."
+            f"The stock loaders read model repos only, and {store} is none. Publish to models/owner/name."
         )
+
+
+def is_kept(build_key: BuildKey) -> bool:
+    """Whether a finished build waits on this machine for its upload."""
+    return _finished_build(_folder_for(build_key, expected())) is not None
+
+
+def _folder_for(build_key: BuildKey, environment: Environment) -> Path:
+    machine = environment.torch if on_zerogpu() else environment.variant  # which GPU comes is not known yet
+    return cache_folder() / "builds" / digest([build_key.model_dump(), machine])[:24]
 
 
 @contextmanager
 def _build_folder(build_key: BuildKey, environment: Environment) -> Iterator[Path]:
     """A finished build stays there until it is published, so a failed upload costs no second compile."""
-    machine = environment.torch if on_zerogpu() else environment.variant  # which GPU comes is not known yet
-    folder = cache_folder() / "builds" / digest([build_key.model_dump(), machine])[:24]
+    folder = _folder_for(build_key, environment)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         try:

@@ -21,7 +21,7 @@ _MAINTAINERS = "AOTPRESS_MAINTAINERS"
 _FILES = (
     *("app.py", "requirements.txt", "README.md", "LICENSE", "pyproject.toml"),
     *("assets/*", "docs/*.md", "models/**/*", "compile/**/*.py", "compile/**/*.html", "compile/**/*.css"),
-    "compile/aotpress/py.typed",
+    *("compile/**/*.js", "compile/aotpress/py.typed"),
 )
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from ..building.workflow import Result
 from ..events import Event, redact
+from ..jobs import Outcome
 
 _STYLES = {"start": "dim", "warning": "yellow", "error": "bold red", "traceback": "dim"}
 
@@ -19,11 +20,11 @@ def say(text: str, kind: str = "info") -> None:
 
 
 def show(event: Event) -> None:
-    if event.kind not in ("progress", "origin"):
+    if event.kind not in ("progress", "origin", "status", "location"):
         say(str(event), event.kind)
 
 
-def result_row(result: Result) -> dict[str, Any]:
+def result_row(result: Result | Outcome) -> dict[str, Any]:
     return {
         "name": result.name,
         "status": result.status,

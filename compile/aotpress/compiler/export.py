@@ -291,7 +291,7 @@ def compile_bound(
         if exported.constants:
             raise BuildError(
                 f"{type(module).__name__} makes a constant tensor as it runs. That is in no state dict, so "
-                "the stock loader would leave it unset. Leave out --stock, and use `aotpress.load`."
+                "the stock loader would leave it unset. Leave out the stock format, and use `aotpress.load`."
             )
         return generate(exported, file, environment, options)
 

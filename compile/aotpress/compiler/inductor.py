@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import shutil
@@ -30,7 +31,7 @@ from torch.utils import cpp_extension
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from ..config import Config, suggestion
-from ..environment import Environment, cuda_home
+from ..environment import Environment, cuda_home, scratch_prefix
 from ..errors import BuildError, ConfigError
 from ..quantization import schemes_in
 from . import compatibility
@@ -72,7 +73,7 @@ def generate(
     exported: torch.export.ExportedProgram, file: Path, environment: Environment, options: Mapping[str, Any]
 ) -> Future[None]:
     """Generates and tunes the kernels, which needs the GPU. The future builds the C++ and writes `file`."""
-    scratch, commands = Path(tempfile.mkdtemp(prefix="aotpress-")), _DeferredCommands()
+    scratch, commands = Path(tempfile.mkdtemp(prefix=scratch_prefix(os.getpid()))), _DeferredCommands()
     options = {**options, "aot_inductor.package": True, "aot_inductor.output_path": str(scratch)}
     is_huge = len(exported.graph.nodes) > _HUGE_GRAPH
     # Persistent reductions have been measured on transformer blocks only.

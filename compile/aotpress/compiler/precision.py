@@ -29,7 +29,7 @@ class Precision:
 def quantized(model: Any, config: Config, restore: bool) -> Iterator[Precision]:
     """Without `restore`, most of the former weights are freed, and the model stays quantised."""
     modules, targets = named_modules(model), find_targets(model, config.targets)
-    rules = _rules(config, modules, targets)
+    rules = quantization_rules(config, modules, targets)
     keep = set(modules.values()) if restore else _one_of_each_layout(targets, rules)
     originals = quantize(modules, rules, keep)
     try:
@@ -42,7 +42,9 @@ def quantized(model: Any, config: Config, restore: bool) -> Iterator[Precision]:
             swap(originals)
 
 
-def _rules(config: Config, modules: dict[str, nn.Module], targets: Mapping[str, nn.Module]) -> dict[str, str]:
+def quantization_rules(
+    config: Config, modules: dict[str, nn.Module], targets: Mapping[str, nn.Module]
+) -> dict[str, str]:
     """With the word `targets` spelt out, so that a loader can follow them."""
     target_patterns = config.targets or list(dict.fromkeys(map(with_wildcards, targets)))
     rules: dict[str, str] = {}

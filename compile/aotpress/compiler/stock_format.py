@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import shutil
 import tempfile
 from collections import Counter
@@ -23,6 +24,7 @@ from ..core.containers import Stateful
 from ..core.forward import forwards_replaced, original_forward
 from ..core.modules import components, named_modules
 from ..core.structure import Structure
+from ..environment import scratch_prefix
 from ..errors import BuildError, GateError, summary
 from ..events import Log
 from ..format.graph import Check, CompiledGraph, summarised
@@ -57,7 +59,7 @@ class StockFormat:
     def require_supported(self, traced: Capture) -> None:
         """Refuse, before anything is compiled, what that loader would get wrong."""
         if isinstance(self.model, nn.Module):
-            raise BuildError("The stock format is for diffusers pipelines. Leave out --stock.")
+            raise BuildError("The stock format is for diffusers pipelines. Leave out the stock format.")
         for why in traced.unsupported.values():
             raise _refusal(why)
         for name, count in Counter(group.module_class for group in traced.groups.values()).items():
@@ -88,7 +90,7 @@ class StockFormat:
             if graph.signature.size_arguments:
                 raise _refusal(f"it would keep one value of `{graph.signature.size_arguments[0]}`")
             with (
-                tempfile.TemporaryDirectory() as scratch,
+                tempfile.TemporaryDirectory(prefix=scratch_prefix(os.getpid())) as scratch,
                 self.log.stage(f"make {graph.name} in the stock format"),
             ):
                 (file := Path(scratch, "root", _FILE)).parent.mkdir()
@@ -215,5 +217,6 @@ def _with_keywords(forward: _Forward, keywords: Sequence[str], /, *args: Any, **
 
 def _refusal(why: str) -> BuildError:
     return BuildError(
-        f"The stock loader would be wrong: {why.rstrip('.')}. Leave out --stock, and use `aotpress.load`."
+        f"The stock loader would be wrong: {why.rstrip('.')}. "
+        "Leave out the stock format, and use `aotpress.load`."
     )

@@ -120,7 +120,7 @@ def is_plain_class(cls: type) -> bool:
     """Whether an instance is no more than its `__dict__`, as a cache of keys and values is."""
     return (
         bool(cls.__dictoffset__)
-        and (cls.__new__, cls.__getattribute__) == (object.__new__, object.__getattribute__)
+        and all(getattr(cls, each) is getattr(object, each) for each in ("__new__", "__getattribute__"))
         and not (is_record(cls) or issubclass(cls, _NOT_PLAIN) or hasattr(cls, "__del__"))
         and all(each.__flags__ & _HEAP_TYPE and not vars(each).get("__slots__") for each in cls.__mro__[:-1])
     )

@@ -5,10 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 from huggingface_hub import constants
@@ -37,6 +40,8 @@ T = TypeVar("T")
 
 _is_our_request = ContextVar("is_our_request", default=False)
 _on_wait: ContextVar[Callable[[str], object] | None] = ContextVar("on_wait", default=lambda _: None)
+_on_tick: ContextVar[Callable[[], object] | None] = ContextVar("on_tick", default=None)
+_ABOUT_ACCESS = re.compile(r"token|permission|rights|authori|credential|access", re.IGNORECASE)
 
 
 def timeout() -> float:
@@ -60,14 +65,28 @@ def on_rate_limit(on_wait: Callable[[str], object] | None) -> Iterator[None]:
         _on_wait.reset(before)
 
 
+@contextmanager
+def interruptible(on_tick: Callable[[], object]) -> Iterator[None]:
+    """`on_tick` is called each second that a request takes. If it raises, the request is left to itself."""
+    before = _on_tick.set(on_tick)
+    try:
+        yield
+    finally:
+        _on_tick.reset(before)
+
+
+def configure_client() -> None:
+    client.configure(2 * timeout(), _raise_rate_limit)
+
+
 def call(action: str, request: Callable[[], T]) -> T:
     """`action` completes "Cannot ...". `request` must be safe to repeat."""
     pauses, conflicts, windows = list(() if constants.HF_HUB_OFFLINE else _PAUSES), _CONFLICTS, _WINDOWS
     while True:
-        client.configure(2 * timeout(), _raise_rate_limit)
+        configure_client()
         try:
             with _our_request():
-                return request()
+                return _ticking(request)
         except (RequestError, OSError, RuntimeError, ValueError) as error:
             cause = _root(error)
             told, on_wait = _stated_wait(cause), _on_wait.get()
@@ -80,7 +99,7 @@ def call(action: str, request: Callable[[], T]) -> T:
                     on_wait(f"waiting {left} s for the Hub's rate limit")
                     time.sleep(1)
             elif _is_transient(cause) and pauses and not told:
-                time.sleep(pauses.pop(0))
+                _ticking(partial(time.sleep, pauses.pop(0)))
             else:
                 raise _explained(action, cause) from cause
 
@@ -88,6 +107,23 @@ def call(action: str, request: Callable[[], T]) -> T:
 def status(error: BaseException | None) -> int | None:
     code: int | None = getattr(getattr(error, "response", None), "status_code", None)
     return code
+
+
+def _ticking(function: Callable[[], T]) -> T:
+    if (on_tick := _on_tick.get()) is None:
+        return function()
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:  # noqa: BLE001  It is raised again in the thread that waits.
+            future.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    while wait([future], timeout=1).not_done:
+        on_tick()
+    return future.result()
 
 
 @contextmanager
@@ -128,17 +164,30 @@ def _stated_wait(error: BaseException) -> int:
     return min(int(asked), _WINDOW_SECONDS) if asked.isdecimal() else 0
 
 
+def answer(error: BaseException) -> str:
+    """The status of the Hub's reply, with the reason that it gave."""
+    return f"the Hub answered {status(error)}" + (f": {reason}" if (reason := _reason(error)) else "")
+
+
+def _reason(error: BaseException) -> str | None:
+    """One word only repeats the status."""
+    words = str(getattr(error, "server_message", None) or "").split()
+    return redact(" ".join(words))[:300].rstrip(".") if len(words) > 1 else None
+
+
 def _explained(action: str, error: BaseException) -> StoreError:
     code, error_type = status(error), UnreachableError if _is_transient(error) else StoreError
     if isinstance(error, RevisionNotFoundError):
         cause = "it has no such revision. Name a branch, tag or commit of the repo."
     elif isinstance(error, EntryNotFoundError) and code == 404:
         error_type, cause = DamagedError, "the file is missing. Build the package again."
-    elif code in (401, 403, 404):
-        cause = f"the Hub answered {code}. Check the name. {TOKEN_HINT}"
-    elif code:
+    elif code in (401, 404) or (code == 403 and _ABOUT_ACCESS.search(_reason(error) or "access")):
+        cause = f"{answer(error)}. Check the name. {TOKEN_HINT}"
+    elif code and error_type is UnreachableError:
         when = f"in {told} s" if (told := _stated_wait(error)) else "later"
         cause = f"the Hub answered {code}. Try again {when}."
+    elif code:
+        cause = f"{answer(error)}. Put that right, and try again."
     elif error_type is UnreachableError:
         cause = f"{redact(summary(error))}. Check the connection to the Hub, and try again."
     else:

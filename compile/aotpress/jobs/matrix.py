@@ -27,7 +27,7 @@ class Release(NamedTuple):
 class Flavor(NamedTuple):
     architecture: str
     dollars_per_hour: float
-    """For a plan that uses no network. `with_current_prices` asks the Hub."""
+    """For a plan that uses no network. `current_prices` asks the Hub."""
     memory_gb: int
     """Of its GPU, if it has one."""
     disk_gb: int
@@ -146,8 +146,12 @@ def plan(
     return list(jobs.values())
 
 
+def greatest_dollars(jobs: Sequence[Job]) -> float:
+    return math.ceil(100 * sum(job.greatest_cost for job in jobs)) / 100
+
+
 def greatest_cost(jobs: Sequence[Job]) -> str:
-    dollars = math.ceil(100 * sum(job.greatest_cost for job in jobs)) / 100
+    dollars = greatest_dollars(jobs)
     return (
         f"{len(jobs)} Job(s) cost at most ${dollars:.2f}: if none is skipped, and each runs to its timeout."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -168,13 +169,19 @@ def _transfer(repo: Checkpoint, files: list[str], log: Log) -> None:
     try:
         futures = [pool.submit(download, file) for file in files]
         while wait(futures, timeout=1).not_done:
-            log.progress(", ".join([f"{sum(chunks) / 1e6:,.0f} of {size / 1e6:,.0f} MB", *delays[-1:]]))
+            log.progress(", ".join([_amount(sum(chunks), size), *delays[-1:]]))
             delays.clear()
         for future in futures:
             future.result()
     finally:
         abandoned.set()
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _amount(done: float, size: int) -> str:
+    """A listing may leave out the sizes."""
+    total = f" of {math.ceil(size / 1e6):,}" if done <= size else ""
+    return f"{done / 1e6:,.0f}{total} MB"
 
 
 def _call(model: str, request: Callable[[], T]) -> T:

@@ -22,8 +22,9 @@ _INDEX = "model_index.json"
 
 def library_class(name: object) -> Any:
     """Only these two libraries are searched: a config never gets to run code of its own choosing."""
-    for library in (diffusers, transformers):
-        if isinstance(name, str) and isinstance(found := getattr(library, name, None), type):
+    family, _, own = str(name).rpartition(".")  # some parts are found only beside their pipeline
+    for library in [getattr(diffusers.pipelines, family, None)] if family else (diffusers, transformers):
+        if isinstance(found := getattr(library, own, None), type):
             return found
     raise ConfigError(
         f"Neither diffusers nor transformers has a class {name!r}. Check its spelling, or upgrade them."

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import diffusers
@@ -83,13 +84,18 @@ class PipelineSource:
         return self.checkpoint.commit if self.checkpoint else None
 
     def weight_bytes(self) -> int:
+        return weight_bytes(self.outline().components.values())
+
+    def outline(self) -> Any:
+        """Like the pipeline in its `components`, which are on the meta device."""
+
         def outline(name: str) -> Any:
             cls, dtype = self.classes.get(name, object), dtype_of(name, self.config)
             if (folder := self._folder(name)) is None:
                 return make(self.config.random.get(name), dtype, "meta")
             return random_like(cls, folder, dtype, "meta") if issubclass(cls, nn.Module) else None
 
-        return weight_bytes(map(outline, self._made_here()))
+        return SimpleNamespace(components={name: outline(name) for name in self._made_here()})
 
     def load(self, device: str, on_component: Callable[[str], None] = lambda _: None) -> PipelineWorkload:
         parts = {}

@@ -34,7 +34,7 @@ dtype = "{dtype}"
 
 def starter_config(model: str, prompt: str, log: Log) -> str:
     """As commented TOML. Only the model's config files are downloaded."""
-    config = validated({"name": "init", "model": model}, "The model")
+    config = validated({"name": "init", "model": model}, "The Hub id")
     source = PipelineSource.plan(config, Downloader(config, log))
     parameters = inspect.signature(source.cls.__call__).parameters
     has_vae = "vae" in source.classes

@@ -26,6 +26,8 @@ JOBS = "_jobs"
 """`SHA256.zip`: the source and the configs that some Jobs were given."""
 ZEROGPU = "_zerogpu"
 """`VARIANT.json`: what a worker really was, where ZeroGPU had claimed that variant."""
+RUNS = "_runs"
+"""`ID.json`: one of the page's latest runs, with the end of its log."""
 SELF_TEST = "_self_test"
 """`report.txt`: the latest self-test's report."""
 
@@ -75,6 +77,13 @@ class Store(Protocol):
     private: bool
     """Whether it was asked to be private. A snapshot says whether it is."""
 
+    @property
+    def address(self) -> str:
+        """What finds it from any folder."""
+
+    @property
+    def url(self) -> str | None: ...
+
     def snapshot(self, revision: str | None = None) -> Snapshot | None:
         """None if the store does not exist yet. One that cannot be reached raises StoreError."""
 
@@ -93,6 +102,12 @@ class Store(Protocol):
     def write_file(self, path: str, content: bytes) -> None:
         """Write one file in a metadata folder."""
 
+    def amend(self, files: Mapping[str, bytes | None]) -> bool:
+        """Write files in the metadata folders, and delete those with None. False if there is no store."""
+
+    def remove(self, package: PackageId) -> None:
+        """Delete one variant, with its row in the card."""
+
 
 def failure_log(name: str, variant: str) -> str:
     return f"{FAILED}/{name}/{variant}.log"
@@ -100,7 +115,9 @@ def failure_log(name: str, variant: str) -> str:
 
 def metadata_files_in(paths: Iterable[str]) -> list[str]:
     name = NAME_PATTERN.strip("^$")
-    pattern = re.compile(rf"{ADDED}/{name}\.toml|{FAILED}/{name}/{name}\.log|{ZEROGPU}/{name}\.json")
+    pattern = re.compile(
+        rf"{ADDED}/{name}\.toml|{FAILED}/{name}/{name}\.log|(?:{ZEROGPU}|{RUNS})/{name}\.json"
+    )
     return list(filter(pattern.fullmatch, paths))
 
 
@@ -118,6 +135,10 @@ def packages_in(paths: Iterable[str]) -> dict[PackageId, list[str]]:
     """From all the files of a store. A folder without a manifest, or with an odd name, is no package."""
     folders = defaultdict(list)
     for parts in (path.split("/") for path in paths):
-        if len(parts) == 3 and all(re.fullmatch(NAME_PATTERN, part) for part in parts[:2]):
+        if len(parts) == 3:
             folders[parts[0], parts[1]].append(parts[2])
-    return {package: files for package, files in folders.items() if manifest.FILE in files}
+    return {
+        package: files
+        for package, files in folders.items()
+        if manifest.FILE in files and all(re.fullmatch(NAME_PATTERN, part) for part in package)
+    }

@@ -60,6 +60,17 @@ def updated(content: bytes | None, built: Manifest, source: str) -> bytes:
     return _with_stock_snippet(card, built, source).encode(errors="surrogateescape")
 
 
+def without(content: bytes, folder: str) -> bytes:
+    """The card without a package's row and snippet."""
+    card, mark = content.decode(errors="surrogateescape"), re.escape(_stock_mark(folder))
+    card = _TABLE.sub(lambda table: re.sub(rf"(?m)^\| \[{re.escape(folder)}\].*\n", "", table.group()), card)
+    return re.sub(rf"(?s)\n{mark}.*?{mark}\n?", "", card).encode(errors="surrogateescape")
+
+
+def _stock_mark(folder: str) -> str:
+    return f"<!-- aotpress:stock {folder} -->"
+
+
 def _stock_snippet(stock: Stock, variant: str, source: str) -> str:
     repo, lines = source.removeprefix("models/"), ["import spaces", ""]
     for part in stock.components:
@@ -75,7 +86,7 @@ def _with_stock_snippet(card: str, built: Manifest, source: str) -> str:
     """A later build without the stock format leaves those files, so it leaves their snippet too."""
     if built.stock is None:
         return card
-    mark = f"<!-- aotpress:stock {built.folder} -->"
+    mark = _stock_mark(built.folder)
     limits = [
         *(
             f"{axis} from {low} to {high}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,8 +16,7 @@ from ..format import manifest
 from ..format.manifest import Manifest
 from . import card
 from .base import (
-    ADDED,
-    ZEROGPU,
+    PackageId,
     Snapshot,
     failure_log,
     metadata_files_in,
@@ -36,21 +36,27 @@ class FolderStore:
     def __str__(self) -> str:
         return self._label
 
+    @property
+    def address(self) -> str:
+        return str(self._root)
+
+    @property
+    def url(self) -> None:
+        return None
+
     def snapshot(self, revision: str | None = None) -> Snapshot | None:
         if revision is not None:
             raise StoreError(f"{self} is a folder, which has no revision {revision!r}. Leave `revision` out.")
         try:
-            names = [path for path in self._root.iterdir() if not path.name.startswith(".")]
+            names = [name for name in os.listdir(self._root) if not name.startswith(".")]  # noqa: PTH208
         except FileNotFoundError:
             return None
         except OSError as error:
             raise StoreError(
                 f"Cannot read the folder {self}: {error.strerror}. Choose another one."
             ) from error
-        paths = [
-            path for name in names for path in name.glob("*" if name.name in (ADDED, ZEROGPU) else "*/*")
-        ]
-        files = [path.relative_to(self._root).as_posix() for path in paths]
+        folders = [path for name in names for path in self._inside(name)]
+        files = [*folders, *(path for folder in folders for path in self._inside(folder))]
         return Snapshot(
             packages_in(files), self._fetch, metadata_files=metadata_files_in(files), sha256=self._sha256
         )
@@ -91,6 +97,39 @@ class FolderStore:
         except OSError as error:
             raise self._unwritable(error) from error
 
+    def amend(self, files: Mapping[str, bytes | None]) -> bool:
+        if not self._root.is_dir():
+            return False
+        for path, content in files.items():
+            if content is not None:
+                self.write_file(path, content)
+                continue
+            try:
+                (self._root / path).unlink(missing_ok=True)
+            except OSError as error:
+                raise self._unwritable(error) from error
+        return True
+
+    def remove(self, package: PackageId) -> None:
+        folder, readme, scratch = "/".join(package), self._root / card.FILE, self._root / ".incoming"
+        try:
+            with FileLock(self._root / ".lock"):
+                self._tidy(scratch)
+                scratch.mkdir()
+                (self._root / folder).rename(scratch / "removed")
+                self._tidy(scratch)
+                if readme.exists():
+                    self.write_file(card.FILE, card.without(readme.read_bytes(), folder))
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    def _inside(self, folder: str) -> list[str]:
+        """Not by `Path.glob`, which takes seconds for thousands of packages."""
+        try:
+            return [f"{folder}/{name}" for name in os.listdir(f"{self._root}/{folder}")]  # noqa: PTH208
+        except OSError:  # a file, or gone meanwhile
+            return []
+
     def _move_in(self, package: Path, built: Manifest) -> None:
         """All writing happens out of sight. What readers see changes by renames alone."""
         target, readme, scratch = self._root / built.folder, self._root / card.FILE, self._root / ".incoming"
@@ -128,7 +167,7 @@ class FolderStore:
     def _unwritable(self, error: OSError) -> StoreError:
         return StoreError(
             f"Cannot write to the folder {self}: {error.strerror or error}. "
-            "Fix that, or choose another destination with --to."
+            "Fix that, or choose another destination."
         )
 
 

@@ -19,7 +19,7 @@ from ..format.manifest import Manifest, digest
 from ..hub import client, requests
 from ..hub.links import folder_hint, parse_repo
 from . import card
-from .base import Snapshot, failure_log, metadata_files_in, missing, packages_in, require_complete
+from .base import PackageId, Snapshot, failure_log, metadata_files_in, missing, packages_in, require_complete
 from .folder import FolderStore
 
 T = TypeVar("T")
@@ -45,17 +45,16 @@ class HubStore:
     def __str__(self) -> str:
         return self._repo if self._kind == "dataset" else f"models/{self._repo}"
 
-    def snapshot(self, revision: str | None = None) -> Snapshot | None:
-        def look() -> Any:
-            try:
-                return self._info(revision or self._revision)
-            except RepositoryNotFoundError as error:
-                # The client also raises this for a token that was refused, which says nothing about the repo.
-                if error.response.status_code == 404 or not self._has_token():
-                    return None
-                raise
+    @property
+    def address(self) -> str:
+        return str(self)
 
-        info = self._call("read", look)
+    @property
+    def url(self) -> str:
+        return f"{self._api.endpoint}/{'datasets/' * (self._kind == 'dataset')}{self._repo}"
+
+    def snapshot(self, revision: str | None = None) -> Snapshot | None:
+        info = self._call("read", partial(self._head, revision or self._revision))
         return self._snapshot(info, revision) if info else None
 
     def fallback(self, revision: str | None) -> Snapshot | None:
@@ -65,12 +64,14 @@ class HubStore:
             return None
 
     def check_writable(self) -> None:
-        def check() -> None:
+        def exists() -> bool:
             try:
                 client.require_write_access(self._api, self._repo, self._kind)
             except RepositoryNotFoundError as error:
-                if error.response.status_code != 404:  # a missing repo is for `create` to judge
+                if error.response.status_code != 404:
                     raise
+                return False
+            return True
 
         if self._revision:
             raise StoreError(
@@ -80,7 +81,8 @@ class HubStore:
             raise StoreError(
                 f"Publishing to {self} needs write access, and there is no token. {requests.TOKEN_HINT}"
             )
-        self._call("write to", check)
+        if not self._call("write to", exists):
+            self._require_right_to_create()
         self._require_privacy()
 
     def create(self) -> None:
@@ -99,6 +101,68 @@ class HubStore:
         where: dict[str, Any] = {"repo_id": self._repo, "repo_type": self._kind, "path_in_repo": path}
         upload = partial(self._api.upload_file, path_or_fileobj=content, commit_message=f"Add {path}")
         self._call("write to", partial(upload, **where))
+
+    def amend(self, files: Mapping[str, bytes | None]) -> bool:
+        def commit() -> bool:
+            if (head := self._head()) is not None:
+                present = _files(head)
+                changes = {path: each for path, each in files.items() if each is not None or path in present}
+                self._commit_files(changes, f"Update {next(iter(files))}", None)
+            return head is not None
+
+        self._require_privacy()
+        return self._call("write to", commit)
+
+    def remove(self, package: PackageId) -> None:
+        def commit() -> None:
+            files = _files(head := self._info(None))
+            folder, stock = "/".join(package), ".".join(package)
+            changes: dict[str, bytes | None] = {
+                path: None
+                for path in files
+                if path.startswith((f"{folder}/", f"package/{stock}/")) or _is_stock_block(path, stock)
+            }
+            if changes and card.FILE in files:
+                text = self._fetch(head.sha, files, card.FILE).read_bytes()
+                changes[card.FILE] = card.without(text, folder)
+            self._commit_files(changes, f"Delete {folder}", head.sha)
+
+        self._call("write to", commit)
+
+    def _commit_files(self, files: Mapping[str, bytes | None], message: str, parent: str | None) -> None:
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
+            CommitOperationDelete(path) if content is None else CommitOperationAdd(path, content)
+            for path, content in files.items()
+        ]
+        if operations:
+            self._api.create_commit(
+                self._repo, operations, commit_message=message, repo_type=self._kind, parent_commit=parent
+            )
+
+    def _require_right_to_create(self) -> None:
+        """As far as the Hub tells beforehand. The repo is created only when there is something to put in."""
+        try:
+            with requests.on_rate_limit(None):
+                account = requests.call("check the token", self._api.whoami)
+        except StoreError:
+            return
+        owners = [each["name"].lower() for each in (account, *(account.get("orgs") or ()))]
+        if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            why = "the token may only read"
+        elif (owner := self._repo.partition("/")[0]).lower() not in owners:
+            why = f"the token is {account['name']}'s, who is no member of {owner}. Check the name"
+        else:
+            return
+        raise StoreError(f"Cannot create the {self._kind} repo {self._repo}: {why}. {requests.TOKEN_HINT}")
+
+    def _head(self, revision: str | None = None) -> Any:
+        try:
+            return self._info(revision)
+        except RepositoryNotFoundError as error:
+            # The client also raises this for a token that was refused, which says nothing about the repo.
+            if error.response.status_code == 404 or not self._has_token():
+                return None
+            raise
 
     def _snapshot(self, info: Any, revision: str | None) -> Snapshot:
         files, save_as_fallback = _files(info), partial(self._save_as_fallback, revision, info.sha)
@@ -188,7 +252,7 @@ class HubStore:
         return Path(constants.HF_HUB_CACHE, f"{self._kind}s--{self._repo.replace('/', '--')}")
 
     def _url(self, commit: str) -> str:
-        return f"{self._api.endpoint}/{'datasets/' * (self._kind == 'dataset')}{self._repo}/commit/{commit}"
+        return f"{self.url}/commit/{commit}"
 
     def _has_token(self) -> bool:
         return bool(self._token or get_token())
@@ -199,6 +263,11 @@ class HubStore:
 
 def _destination(path: Path, built: Manifest) -> str:
     return "/".join(path.parts[1:] if path.parts[0] == manifest.STOCK else (built.folder, *path.parts))
+
+
+def _is_stock_block(path: str, stock_variant: str) -> bool:
+    """Like `Block.VARIANT/package.pt2`."""
+    return path.partition(".")[2] == f"{stock_variant}/package.pt2"
 
 
 def _holds(snapshot: Snapshot, built: Manifest) -> bool:

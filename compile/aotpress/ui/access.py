@@ -32,6 +32,7 @@ class Caller:
     has_paid_plan: bool = True
     """Also where that is not known."""
     sign_in_problem: str | None = None
+    is_api_client: bool = False
     request: Request | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -42,12 +43,16 @@ class Caller:
         return "pro" if self.has_paid_plan else "free"
 
     def require_maintainer(self) -> None:
-        if not self.is_maintainer:
+        if self.is_maintainer:
+            return
+        if self.name:
             raise RefusedError(
                 f"{self.name} is not a maintainer here. The owner can add you to AOTPRESS_MAINTAINERS."
-                if self.name
-                else "Only maintainers may do this. Sign in with Hugging Face, or pass `oauth_token`."
             )
+        how = "Pass `oauth_token`" if self.is_api_client else "Sign in at the top of the page"
+        raise RefusedError(
+            ". ".join(filter(None, ("Only maintainers may do this", self.sign_in_problem, f"{how}.")))
+        )
 
 
 def space() -> str | None:
@@ -73,7 +78,8 @@ def identify(request: Request | gr.Request | None, token: str | None = None) -> 
     elif token:
         caller = _bearer(token, int(time.time() / _TRUST_SECONDS))
     else:
-        caller = Caller(None, is_maintainer=False, sign_in_problem=session.get(SIGN_IN_PROBLEM))
+        problem = "Your sign-in has expired" if grant else session.get(SIGN_IN_PROBLEM)
+        caller = Caller(None, is_maintainer=False, sign_in_problem=problem)
     return replace(caller, request=http)
 
 

@@ -12,6 +12,7 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from ..errors import StoreError
+from ..store.base import RUNS
 from .access import identify
 from .service import AppService
 from .store_cache import StoreState
@@ -22,11 +23,18 @@ _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "private, no-c
 
 def routes(service: AppService) -> list[Route]:
     def serve(request: Request) -> Response:
-        if not service.may_read(identify(request)):
+        caller, path = identify(request), request.path_params["path"]
+        folder, _, rest = path.partition("/")
+        if folder == "_configs" and (config := service.configs(caller).get(rest.removesuffix(".toml"))):
+            return _text(config.text)
+        if not service.may_read(caller):
+            if service.cache.stored.visibility == "unknown":
+                return PlainTextResponse("The store cannot be read now. Try again.", 503)
             return PlainTextResponse("The store is private. Sign in as a maintainer.", 403)
-        if (path := request.path_params["path"]) == "run.log":
-            text = service.runs.run.text(request.query_params.get("name"))
-            return PlainTextResponse(text.encode(errors="replace"), headers=_HEADERS)
+        if path == "run.log":
+            return _text(service.runs.run.text(request.query_params.get("name")))
+        if folder == RUNS and caller.is_maintainer and (log := _log(service, rest.removesuffix(".log"))):
+            return _text(log)
         try:
             return _stored(service.cache.stored, path) or PlainTextResponse("There is no such file.", 404)
         except (StoreError, OSError, ValueError):
@@ -35,19 +43,33 @@ def routes(service: AppService) -> list[Route]:
     return [Route("/files/{path:path}", serve)]
 
 
+def _text(text: str) -> Response:
+    return PlainTextResponse(text.encode(errors="replace"), headers=_HEADERS)
+
+
+def _log(service: AppService, run: str) -> str | None:
+    if run == service.runs.run.id:
+        return service.runs.run.text()
+    return next((each.log for each in service.history.records if each.id == run), None)
+
+
 def _stored(stored: StoreState, path: str) -> Response | None:
     """Only what a manifest names, and logs."""
     if (snapshot := stored.snapshot) is None:
         return None
-    known = [*map(str, stored.failures), *("/".join((*each, "build.log")) for each in stored.damaged)]
-    for package in stored.packages:
-        pair = (package.samples.eager, package.samples.aoti) if package.samples else ()
-        samples = [f"{package.folder}/samples/{name}" for name in pair]
-        if samples and path == f"{package.folder}/difference.png":
-            return Response(
-                _difference(*map(snapshot.fetch, samples)), headers=_HEADERS, media_type="image/png"
-            )
-        known += [*samples, f"{package.folder}/build.log"]
+    known = [each.path for each in stored.failures]
+    name, variant, *_ = *path.split("/"), ""
+    if (name, variant) in snapshot.packages:
+        known.append(f"{name}/{variant}/build.log")
+        package = None if path in known else snapshot.complete_manifest(name, variant)
+        if package and package.samples:
+            samples = [
+                f"{package.folder}/samples/{each}" for each in (package.samples.eager, package.samples.aoti)
+            ]
+            if path == f"{package.folder}/difference.png":
+                picture = _difference(*map(snapshot.fetch, samples))
+                return Response(picture, headers=_HEADERS, media_type="image/png")
+            known += samples
     if path in known and (kind := _TYPES.get(Path(path).suffix)):
         return FileResponse(snapshot.fetch(path), headers=_HEADERS, media_type=kind)
     return None

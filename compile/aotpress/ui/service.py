@@ -2,61 +2,60 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
 from typing import Any
 
-from .. import jobs
+from .. import jobs, selftest
 from ..building.request import Executor
-from ..compiler import passes
-from ..config import Config, parse_config, suggestion
+from ..building.workflow import require_model_repo
+from ..config import Config, suggestion
 from ..environment import expected
-from ..errors import ConfigError
-from ..events import Log, redact, to_logger
+from ..errors import ConfigError, RefusedError
 from ..hub import requests
-from ..jobs import Job
 from ..selftest import SelfTest
-from ..store import Store
+from ..store import Snapshot, Store
+from . import added
 from .access import Caller
+from .history import History
+from .job_watch import JobWatch
+from .jobs_plan import JobsPlan
 from .preloader import Preloader
-from .run import Item
+from .record import Options
+from .rows import Row
+from .run import Item, Run
 from .run_manager import RunManager
-from .store_cache import Row, StoreCache
-from .work import BuildWork, JobsWork, SelfTestWork
+from .store_cache import StoreCache
 
 
 class AppService:
     def __init__(self, store: Store, executor: Executor) -> None:
         self.cache = StoreCache(store)
+        self.history = History(store)
         self.preloader = Preloader(self.cache.shipped.values())
-        self.runs = RunManager(self.cache, self.preloader)
-        self._executor = executor
+        self.runs = RunManager(self.cache, self.history, self.preloader, executor)
+        self.jobs = JobWatch(store, self.history, self.runs)
+        self.cache.on_reading = self._catch_up
+        self.cache.refresh_soon()
 
-    def start(self, caller: Caller, names: Sequence[str] | None, max_autotune: bool, force: bool) -> None:
+    def start(self, caller: Caller, options: Options) -> None:
         caller.require_maintainer()
-        self.runs.start(BuildWork(self._configs(names), force, max_autotune, self._executor), caller)
+        self.runs.start(Run("build", options, [each.name for each in self._configs(options)]), caller)
 
     def self_test(self, caller: Caller) -> None:
         caller.require_maintainer()
-        self.runs.start(SelfTestWork(), caller)
+        self.runs.start(Run("self-test", names=[selftest.NAME]), caller)
 
-    def plan_jobs(
-        self, names: Sequence[str] | None, torches: Sequence[str], flavors: Sequence[str]
-    ) -> list[Job]:
-        return jobs.plan(self._configs(names), torches, flavors)
-
-    def start_jobs(
-        self,
-        caller: Caller,
-        names: Sequence[str] | None,
-        torches: Sequence[str],
-        flavors: Sequence[str],
-        namespace: str,
-    ) -> None:
-        caller.require_maintainer()
-        planned = self.plan_jobs(names, torches, flavors)
+    def plan_jobs(self, options: Options) -> JobsPlan:
         jobs.require_repo(self.cache.store)
-        self.runs.start(JobsWork(planned, namespace.strip() or None), caller)
+        return JobsPlan.of(self._configs(options), options, self.cache.stored.snapshot, self.jobs.prices)
+
+    def start_jobs(self, caller: Caller, options: Options, confirmed: str | None = None) -> None:
+        """`confirmed` is the id of the plan that the caller has seen. Then no other Job is submitted."""
+        caller.require_maintainer()
+        plan = self.plan_jobs(options)
+        if confirmed not in (None, plan.id):
+            raise RefusedError("The plan or its price has changed, so nothing was started. Look at it again.")
+        planned = plan.wanted if confirmed else [*plan.wanted, *plan.skipped]
+        self.runs.start(Run("jobs", options, [job.label for job in planned]), caller)
 
     def cancel(self, caller: Caller) -> None:
         caller.require_maintainer()
@@ -66,46 +65,52 @@ class AppService:
         caller.require_maintainer()
         self.runs.resume(caller)
 
-    def add(self, caller: Caller, model: str, prompt: str, toml: str, name: str) -> str:
-        """Returns the new config's name."""
+    def add(self, caller: Caller, model: str, prompt: str, toml: str, name: str, replace: bool) -> Config:
         caller.require_maintainer()
-        if bool(model.strip()) == bool(toml.strip()):
-            raise ConfigError("Give either a Hub id and a prompt, or a config in TOML.")
-        if not toml.strip():
-            example = f"prompt = {json.dumps(prompt, ensure_ascii=False)}\n" if prompt.strip() else ""
-            toml = f"model = {json.dumps(model.strip())}\n\n[[examples]]\n{example}"
-        if redact(toml) != toml:
-            raise ConfigError("The config holds a token, and configs are published. Remove it.")
-        config = parse_config(toml, name.strip())
-        if config.name in self.cache.shipped:
-            raise ConfigError(f"{config.name} is the name of a shipped config. Choose another name.")
-        if not name.strip() and config.name in self.cache.stored.configs:
-            raise ConfigError(f"{config.name} has been added already. To replace it, give that name.")
+        return added.add(self.cache, self.preloader, model, prompt, toml, name, replace)
 
-        passes.require_known(config.passes)
+    def remove(self, caller: Caller, name: str) -> None:
+        caller.require_maintainer()
+        added.remove(self.cache, name)
 
-        self.preloader.load()
-        from .. import sources
+    def delete_package(self, caller: Caller, name: str, variant: str) -> None:
+        caller.require_maintainer()
+        if not ((snapshot := self.cache.stored.snapshot) and (name, variant) in snapshot.packages):
+            raise ConfigError(f"{self.cache.store} has no package {name}/{variant}.")
+        with requests.on_rate_limit(None):
+            self.cache.store.remove((name, variant))
+        self.cache.refresh()
 
-        with requests.on_rate_limit(None):  # the caller is waiting for an answer
-            sources.check(config, Log(config.name, to_logger))
-            self.cache.add(config)
-        return config.name
+    def clear_failure(self, caller: Caller, path: str) -> None:
+        caller.require_maintainer()
+        if any(each.path == path for each in self.cache.stored.failures):
+            with requests.on_rate_limit(None):
+                self.cache.store.amend({path: None})
+            self.cache.refresh()
 
     def visit(self, caller: Caller) -> None:
         """Each look at the state goes through this."""
         self.cache.refresh_soon()
+        if (stored := self.cache.stored).read_at or stored.unreadable:
+            self.jobs.look_soon()
         if caller.is_maintainer:
             self.preloader.load_soon()
             self.runs.renew(caller)
 
     def may_read(self, caller: Caller) -> bool:
         """Samples, logs, causes of failure and added configs."""
-        return caller.is_maintainer or not self.cache.stored.is_private
+        return caller.is_maintainer or self.cache.stored.visibility == "public"
 
-    def rows(self, caller: Caller, max_autotune: bool = False) -> list[Row]:
-        known = None if self.may_read(caller) else self.cache.shipped
-        return [row for row in self.cache.stored.rows[max_autotune] if not known or row.config.name in known]
+    def configs(self, caller: Caller) -> dict[str, Config]:
+        return dict(self.cache.stored.configs if self.may_read(caller) else self.cache.shipped)
+
+    def rows(self, caller: Caller, max_autotune: bool = False, stock: bool = False) -> list[Row]:
+        known = self.configs(caller)
+        return [row for row in self.cache.stored.rows[max_autotune, stock] if row.config.name in known]
+
+    def shown_name(self, item: Item, may_read: bool) -> str:
+        is_public = item.name.partition("/")[0] in (*self.cache.shipped, selftest.NAME)
+        return item.name if may_read or is_public else "an added config"
 
     def state(self, caller: Caller) -> dict[str, Any]:
         self.visit(caller)
@@ -113,40 +118,50 @@ class AppService:
         return {
             "variant": expected().variant,
             "destination": str(self.cache.store),
+            "unreadable": self.cache.stored.unreadable is not None,
             "configs": [
                 {
                     "name": row.config.name,
                     "status": row.status,
-                    "reason": row.reason,
+                    "reason": row.reason if details else None,
                     "quota": row.quota,
                     "faster_build": row.faster_build,
+                    "obstacle": row.obstacle,
+                    "kept": row.is_kept,
                 }
                 for row in self.rows(caller)
             ],
             "state": run.state,
-            "paused_because": str(run.refusal) if run.refusal else None,
-            "run": [_item(item, details) for item in run.items.values()],
+            "paused_because": run.reason if run.can_go_on else None,
+            "run": [_item(self.shown_name(item, details), item, details) for item in run.items.values()],
             "log": [str(event) for event in run.tail if details and event.kind != "origin"],
         }
 
-    def _configs(self, names: Sequence[str] | None) -> list[Config]:
-        stored = self.cache.stored
-        names = stored.preselected if names is None else [names] if isinstance(names, str) else names
-        if not names:
+    def _catch_up(self, snapshot: Snapshot | None) -> None:
+        self.history.read(snapshot)
+        if not self.cache.is_unreadable:  # or the run's added configs would seem to be gone
+            self.runs.restore()
+        self.jobs.look_soon()
+
+    def _configs(self, options: Options) -> list[Config]:
+        known = self.cache.stored.configs
+        if not options.names:
             raise ConfigError("Choose at least one model.")
-        for name in map(str, names):
-            if name not in stored.configs:
-                raise ConfigError(f"There is no config named {name!r}. {suggestion(name, stored.configs)}")
-        return [stored.configs[name] for name in dict.fromkeys(names)]
+        for name in options.names:
+            if name not in known:
+                raise ConfigError(f"There is no config named {name!r}. {suggestion(name, known)}")
+        if options.stock:
+            require_model_repo(self.cache.store)
+        return [known[name] for name in dict.fromkeys(options.names)]
 
 
-def _item(item: Item, details: bool) -> dict[str, Any]:
+def _item(name: str, item: Item, details: bool) -> dict[str, Any]:
     result = item.result if details else None
     return {
-        "name": item.name,
+        "name": name,
         "status": item.status,
         "stage": item.activity if details and item.status == "running" else None,
         "error": result and result.error,
-        "location": result and result.location,
+        "location": item.location if details else None,
         "report": result.report if isinstance(result, SelfTest) else None,
     }

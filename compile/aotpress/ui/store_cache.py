@@ -5,68 +5,69 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from datetime import datetime
+from functools import cache
+from itertools import product
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 from ..building import doctor
 from ..building.doctor import Finding
-from ..building.estimate import estimate
-from ..building.state import state_of
 from ..building.workers import claims
 from ..config import Config, parse_config, read_config, shipped, suggestion
 from ..environment import expected, split_list
-from ..errors import ConfigError, DamagedError, Error, NewerFormatError, StoreError
+from ..errors import ConfigError, StoreError
 from ..format.manifest import Manifest
 from ..hub import requests
 from ..store import PackageId, Snapshot, Store
-from ..store.base import ADDED, FAILED
+from ..store.base import ADDED
 from ..store.folder import FolderStore
 from . import access
+from .catalogue import Catalogue
+from .failures import Failure, failures_in
+from .record import now
+from .rows import Row
 
 _FRESH_SECONDS = 60
+_RETRY_SECONDS = 5
 _FIRST_READ_SECONDS = 5
 """After the start. Then the page does without the store until that answers."""
+_PATIENCE_SECONDS = 10
 _LIST = "AOTPRESS_CONFIGS"
+_CHOICES = list(product((False, True), (False, True)))
 
 
-@dataclass(frozen=True)
-class Row:
-    config: Config
-    status: str
-    """As in `building.state.State`, or `unknown`."""
-    reason: str | None
-    quota: int
-    """Seconds."""
-    faster_build: str | None = None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StoreState:
     configs: Mapping[str, Config]
     """Preselected ones first, tiny ones last."""
     preselected: Sequence[str]
-    rows: Mapping[bool, Sequence[Row]]
-    """Without max_autotune, and with it."""
-    problems: Sequence[Finding]
-    is_private: bool
+    rows: Mapping[tuple[bool, bool], Sequence[Row]]
+    """By whether max_autotune and the stock format are asked for."""
+    problems: Sequence[Finding] = ()
+    visibility: Literal["public", "private", "unknown"] = "unknown"
+    unreadable: str | None = None
+    """Why the store cannot be read now. The rest is then as it was last seen."""
+    read_at: datetime | None = None
     snapshot: Snapshot | None = None
-    packages: Sequence[Manifest] = ()
-    damaged: Mapping[PackageId, str] = field(default_factory=dict)
-    """The other packages, with what is wrong."""
-    read_at: float = field(default_factory=time.monotonic)
+    catalogue: Catalogue = field(default_factory=Catalogue)
+    failures: Sequence[Failure] = ()
 
-    @property
-    def failures(self) -> list[PurePosixPath]:
-        return _metadata_files(self.snapshot, FAILED)
+    def without_answer(self, why: str) -> StoreState:
+        rows = {
+            choice: [replace(row, status="unknown", reason=None, faster_build=None) for row in each]
+            for choice, each in self.rows.items()
+        }
+        return replace(self, rows=rows, unreadable=why)
 
 
 class StoreCache:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._lock = threading.Lock()
+        self.on_reading: Callable[[Snapshot | None], object] = lambda _: None
+        """It gets None if there is no store, or no answer."""
         self.shipped: dict[str, Config] = {}
         self._broken: list[Finding] = []
         for name in shipped():
@@ -74,113 +75,111 @@ class StoreCache:
                 self.shipped[name] = read_config(name)
             except ConfigError as error:
                 self._broken.append(Finding("config", f"{name} is left out", str(error)))
-        self._stored = self._unread(self.shipped, [])
-        self._first_reading = threading.Thread(target=self.refresh, daemon=True)
-        self._first_reading.start()
+        configs = _ordered(self.shipped, preselected := _preselected(self.shipped, []))
+        rows = {choice: [Row.unknown(each, *choice) for each in configs.values()] for choice in _CHOICES}
+        self._stored = StoreState(configs, preselected, rows)
+        self._lock = threading.Lock()
+        self._has_read = threading.Event()
         self._first_read_deadline = time.monotonic() + _FIRST_READ_SECONDS
+        self._due = 0.0
 
     @property
     def stored(self) -> StoreState:
-        self._first_reading.join(self._first_read_deadline - time.monotonic())
+        self._has_read.wait(self._first_read_deadline - time.monotonic())
         return self._stored
 
-    def add(self, config: Config) -> None:
-        self.store.write_file(f"{ADDED}/{config.name}.toml", config.text.encode())
-        self.refresh()
+    @property
+    def configs(self) -> Mapping[str, Config]:
+        """As they are known now, without waiting for the first reading."""
+        return self._stored.configs
+
+    @property
+    def is_unreadable(self) -> bool:
+        return self._stored.unreadable is not None
 
     def refresh_soon(self) -> None:
-        if time.monotonic() - self._stored.read_at >= _FRESH_SECONDS and not self._lock.locked():
-            threading.Thread(target=self.refresh, daemon=True).start()
+        if time.monotonic() >= self._due and not self._lock.locked():
+            self._due = time.monotonic() + _RETRY_SECONDS
+            self.refresh_within(0)
+
+    def refresh_within(self, seconds: float) -> None:
+        """It goes on in the background if it takes longer."""
+        (thread := threading.Thread(target=self.refresh, daemon=True)).start()
+        thread.join(seconds)
 
     def refresh(self) -> None:
         with self._lock, requests.on_rate_limit(None):  # the next refresh comes soon enough
-            problems = [*self._broken, *_setup_problems(self.store)]
+            snapshot = None
             try:
-                self._stored = self._read(problems)
+                snapshot = self._listing()
+                self._stored = self._read(snapshot)
             except StoreError as error:
-                problems.insert(0, Finding("destination", f"{self.store} cannot be read", str(error)))
-                self._stored = self._unread(self._stored.configs, problems)
+                self._stored = self._stored.without_answer(str(error))
+            self._due = time.monotonic() + (_RETRY_SECONDS if self._stored.unreadable else _FRESH_SECONDS)
+            try:
+                self.on_reading(snapshot)
+            finally:
+                self._has_read.set()
 
-    def _unread(self, configs: Mapping[str, Config], problems: list[Finding]) -> StoreState:
-        """A store that has not said that it is public counts as private."""
-        rows = {
-            tuned: [
-                Row(each, "unknown", None, estimate(each, each.build_key(tuned)).quota())
-                for each in configs.values()
-            ]
-            for tuned in (False, True)
-        }
-        return StoreState(configs, _preselected(configs, []), rows, problems, is_private=True)
+    def _listing(self) -> Snapshot | None:
+        began = time.monotonic()
 
-    def _read(self, problems: list[Finding]) -> StoreState:
-        snapshot = self.store.snapshot()
-        snapshot = snapshot and replace(snapshot, fetch=cache(snapshot.fetch))
+        def say_if_late() -> None:
+            if time.monotonic() - began > _PATIENCE_SECONDS and not self._stored.unreadable:
+                self._stored = self._stored.without_answer(f"It has not answered for {_PATIENCE_SECONDS} s.")
+
+        with requests.interruptible(say_if_late):
+            snapshot = self.store.snapshot()
+        return snapshot and _CachingSnapshot.of(snapshot)
+
+    def _read(self, snapshot: Snapshot | None) -> StoreState:
         claims.recall(snapshot)
-        listed = sorted(snapshot.packages) if snapshot else []
-        with ThreadPoolExecutor(8) as pool:
-            found = dict(zip(listed, pool.map(partial(_package, snapshot), listed), strict=True))
-        packages = [each for each in found.values() if isinstance(each, Manifest)]
-        damaged = {package: reason for package, reason in found.items() if isinstance(reason, str)}
-
+        problems = [*self._broken, *_setup_problems(self.store)]
         configs = (_added(snapshot, problems) if snapshot else {}) | self.shipped
-        preselected = _preselected(configs, problems)
-        order = sorted(configs, key=lambda name: (name not in preselected, name.startswith("tiny-")))
-        rows = {
-            tuned: [_row(configs[name], tuned, snapshot, packages) for name in order]
-            for tuned in (False, True)
-        }
+        configs = _ordered(configs, preselected := _preselected(configs, problems))
         is_private = self.store.private or (snapshot is not None and snapshot.visibility != "public")
         return StoreState(
-            {name: configs[name] for name in order},
+            configs,
             preselected,
-            rows,
+            {choice: [Row.of(each, *choice, snapshot) for each in configs.values()] for choice in _CHOICES},
             problems,
-            is_private,
-            snapshot,
-            packages,
-            damaged,
+            visibility="private" if is_private else "public",
+            read_at=now(),
+            snapshot=snapshot,
+            catalogue=Catalogue(snapshot, self._stored.catalogue),
+            failures=failures_in(snapshot) if snapshot else (),
         )
 
 
-def _package(snapshot: Snapshot | None, package: PackageId) -> Manifest | str | None:
-    """Its manifest, or why it cannot be used."""
-    try:
-        with requests.on_rate_limit(None):
-            return snapshot.complete_manifest(*package) if snapshot else None
-    except (DamagedError, NewerFormatError) as error:
-        return str(error)
+@dataclass(frozen=True)
+class _CachingSnapshot(Snapshot):
+    manifests: dict[PackageId, Manifest | None] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Snapshot:
+        return replace(cls(**vars(snapshot)), fetch=cache(snapshot.fetch))
 
-def _row(config: Config, max_autotune: bool, snapshot: Snapshot | None, packages: Sequence[Manifest]) -> Row:
-    build_key, earlier = (
-        config.build_key(max_autotune),
-        [each for each in packages if each.name == config.name],
-    )
-    quota = estimate(config, build_key, earlier).quota()
-    try:
-        found = state_of(build_key, snapshot, expected())
-    except StoreError as error:
-        return Row(config, "unknown", str(error), quota)
-    return Row(config, found.status, found.reason, quota, found.faster_build(config.passes))
-
-
-def _metadata_files(snapshot: Snapshot | None, folder: str) -> list[PurePosixPath]:
-    return [
-        path
-        for path in map(PurePosixPath, sorted(snapshot.metadata_files if snapshot else ()))
-        if path.parts[0] == folder
-    ]
+    def complete_manifest(self, name: str, variant: str) -> Manifest | None:
+        if (name, variant) not in self.manifests:
+            self.manifests[name, variant] = super().complete_manifest(name, variant)
+        return self.manifests[name, variant]
 
 
 def _added(snapshot: Snapshot, problems: list[Finding]) -> dict[str, Config]:
     configs = {}
-    for path in _metadata_files(snapshot, ADDED):
-        try:
+    for path in map(PurePosixPath, sorted(snapshot.metadata_files)):
+        if path.parts[0] == ADDED:
             text = snapshot.fetch(str(path)).read_text(encoding="utf-8", errors="replace")
-            configs[path.stem] = parse_config(text, path.stem)
-        except Error as error:
-            problems.append(Finding("config", f"{path} is left out", str(error)))
+            try:
+                configs[path.stem] = parse_config(text, path.stem)
+            except ConfigError as error:
+                problems.append(Finding("config", f"{path} is left out", str(error)))
     return configs
+
+
+def _ordered(configs: Mapping[str, Config], preselected: Sequence[str]) -> dict[str, Config]:
+    order = sorted(configs, key=lambda name: (name not in preselected, name.startswith("tiny-")))
+    return {name: configs[name] for name in order}
 
 
 def _preselected(configs: Mapping[str, Config], problems: list[Finding]) -> list[str]:

@@ -3,97 +3,136 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+
+from huggingface_hub import JobInfo
 
 from .. import jobs, selftest
 from ..building import workflow
 from ..building.request import BuildOutcome, BuildRequest, Executor
+from ..building.state import state_of
 from ..building.workflow import Result
 from ..config import Config
 from ..environment import expected
-from ..errors import GpuRefusedError, StoreError
+from ..errors import Error, GpuRefusedError, StoreError, TokenExpiredError
 from ..events import Event, Log, Stop
 from ..hub import requests
+from ..jobs import Job, Outcome
 from ..selftest import SelfTest
-from ..store import Store
 from ..store.base import failure_log
+from .failures import failure_text
+from .history import History
+from .preloader import Preloader
 from .run import Run
+from .store_cache import StoreCache
 
 
 class Pause(Stop):
-    """ZeroGPU has refused this request, and a later one may go on from here."""
+    """A later request may go on from here."""
 
-    def __init__(self, refusal: GpuRefusedError) -> None:
-        self.refusal = type(refusal)(*refusal.args)  # without the traceback, whose frames hold the model
-
-
-class Work(Protocol):
-    @property
-    def names(self) -> Sequence[str]:
-        """Of the run's items."""
-
-    def execute(self, run: Run, store: Store) -> Iterator[Result | SelfTest]:
-        """Does the items that are pending. After a pause it is called again."""
+    def __init__(self, reason: str, awaits_token: bool = False) -> None:
+        self.reason = reason
+        self.awaits_token = awaits_token
 
 
 @dataclass(frozen=True)
-class BuildWork:
-    configs: Sequence[Config]
-    force: bool
-    max_autotune: bool
+class Builds:
+    run: Run
+    cache: StoreCache
     executor: Executor
 
-    @property
-    def names(self) -> Sequence[str]:
-        return [config.name for config in self.configs]
+    def results(self) -> Iterator[Result]:
+        """Each config is read as its turn comes, so a correction during a pause counts."""
+        for name in [item.name for item in self.run.pending]:
+            self.run.listen(Event(name, "progress", "checking"))
+            if (config := self.cache.configs.get(name)) is None:
+                yield Result(name, "failed", f"There is no config named {name} now. Add it again.")
+            else:
+                result = self._build(config)
+                self._note_in_the_store(result)
+                yield result
 
-    def execute(self, run: Run, store: Store) -> Iterator[Result]:
-        for config in [each for each in self.configs if run.items[each.name].result is None]:
-            run.listen(Event(config.name, "progress", "checking"))
-            (result,) = workflow.run(
-                [config],
-                store,
-                run.listen,
-                force=self.force,
-                max_autotune=self.max_autotune,
-                executor=self._build_or_pause,
-                account=run.account,
-            )
-            if result.status == "failed":
-                _store_log(run, config.name, store)
-            yield result
+    def _build(self, config: Config) -> Result:
+        options = self.run.options
+        (result,) = workflow.run(
+            [config],
+            self.cache.store,
+            self.run.listen,
+            force=options.force and not self._is_rebuilt(config),
+            max_autotune=options.max_autotune,
+            stock=options.stock,
+            executor=self._build_or_pause,
+            account=self.run.account,
+        )
+        return result
+
+    def _is_rebuilt(self, config: Config) -> bool:
+        """By this run, before a restart."""
+        with suppress(StoreError):
+            if self.run.is_restored:
+                found = state_of(config.build_key(), self.cache.store.snapshot(), expected()).manifest
+                return found is not None and found.created >= self.run.started
+        return False
 
     def _build_or_pause(self, request: BuildRequest, log: Log) -> BuildOutcome:
         try:
             return self.executor(request, log)
-        except GpuRefusedError as refusal:
-            raise Pause(refusal) from None
+        except GpuRefusedError as refusal:  # only its text is kept, since its frames hold the model
+            raise Pause(str(refusal), isinstance(refusal, TokenExpiredError)) from None
+
+    def _note_in_the_store(self, result: Result) -> None:
+        """Publishing removes an earlier failure's log by itself."""
+        path, snapshot = failure_log(result.name, expected().variant), self.cache.stored.snapshot
+        try:
+            with requests.on_rate_limit(None):
+                if result.status == "failed":
+                    self.cache.store.amend(
+                        {path: failure_text(str(result.error), self.run.text(result.name))}
+                    )
+                elif result.status == "skipped" and snapshot and path in snapshot.metadata_files:
+                    self.cache.store.amend({path: None})
+        except StoreError as error:
+            Log(result.name, self.run.add).warning(f"the store's list of failed builds is unchanged. {error}")
+        except Stop:
+            pass  # the result stands
 
 
-class SelfTestWork:
-    names = (selftest.NAME,)
-
-    def execute(self, run: Run, store: Store) -> Iterator[SelfTest]:
-        yield selftest.self_test(store, Log(selftest.NAME, run.listen), run.account)
+def self_test(run: Run, cache: StoreCache) -> Iterator[SelfTest]:
+    yield selftest.self_test(cache.store, Log(selftest.NAME, run.listen), run.account)
 
 
-@dataclass(frozen=True)
-class JobsWork:
-    planned: Sequence[jobs.Job]
-    namespace: str | None
+class Jobs:
+    def __init__(
+        self, run: Run, cache: StoreCache, found: Sequence[JobInfo], preloader: Preloader, history: History
+    ) -> None:
+        planned = {job.label: job for job in self._planned(run, cache)}
+        self._run = run
+        self._found = found
+        self.batch = jobs.Batch(
+            {item.name: planned.get(item.name) for item in run.pending},
+            cache.store,
+            run.add,
+            force=run.options.force,
+            namespace=run.options.namespace,
+            run=run.id,
+            is_new=not run.is_restored,
+            before_checking=preloader.load,
+            # Before a Job costs money, the store has to know which namespace to look for it in.
+            before_submitting=history.send,
+        )
 
-    @property
-    def names(self) -> Sequence[str]:
-        return [job.label for job in self.planned]
+    def outcomes(self) -> Iterator[Outcome]:
+        yield from self.batch.outcomes(self._found)
+        if self._run.pending and self._run.reason:
+            raise Pause(self._run.reason)
 
-    def execute(self, run: Run, store: Store) -> Iterator[Result]:
-        return jobs.run(self.planned, store, run.listen, namespace=self.namespace)
-
-
-def _store_log(run: Run, name: str, store: Store) -> None:
-    try:
-        with requests.on_rate_limit(None):
-            store.write_file(failure_log(name, expected().variant), run.text(name).encode(errors="replace"))
-    except StoreError as error:
-        Log(name, run.listen).warning(f"this log is kept only until the next run. {error}")
+    @staticmethod
+    def _planned(run: Run, cache: StoreCache) -> Iterator[Job]:
+        """A config that is gone, or that cannot be planned any more, may still have a Job to follow."""
+        options = run.options
+        for config in filter(None, map(cache.configs.get, options.names)):
+            with suppress(Error):
+                yield from jobs.plan(
+                    [config], options.torches, options.flavors, options.max_autotune, options.stock
+                )

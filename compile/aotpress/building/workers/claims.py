@@ -19,7 +19,7 @@ def recall(snapshot: Snapshot | None) -> None:
 
 def record(store: Store) -> None:
     if (seen := worker_environment()) and seen.variant != (_recorded(store.snapshot()) or detect()).variant:
-        store.write_file(_path(), seen.model_dump_json(indent=1).encode())
+        store.amend({_path(): seen.model_dump_json(indent=1).encode()})
 
 
 def _recorded(snapshot: Snapshot | None) -> Environment | None:

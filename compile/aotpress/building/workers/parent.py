@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import gc
+import shutil
+import tempfile
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import TypeVar
 
-from ...environment import expected, on_zerogpu, set_worker_environment
+from ...environment import expected, on_zerogpu, scratch_prefix, set_worker_environment
 from ...errors import BuildError, TooLongError
 from ...events import Event, Log
 from ..estimate import Estimate
@@ -66,8 +69,10 @@ def _on_zerogpu(task: Task[T], size: str, seconds: int, log: Log) -> T:
 
 
 def _relay(messages: Generator[Message[T]], log: Log) -> T:
-    with closing(messages):  # which ends the worker
+    with ExitStack() as afterwards, closing(messages):  # closing them ends the worker
         for message in messages:
+            if isinstance(message, Started):
+                afterwards.callback(_remove_scratch, message.pid)
             match message:
                 case Finished():
                     return message.result
@@ -83,3 +88,8 @@ def _relay(messages: Generator[Message[T]], log: Log) -> T:
                         )
                     set_worker_environment(found)
     raise BuildError("The worker ended without a result. Try again.")
+
+
+def _remove_scratch(worker: int) -> None:
+    for folder in Path(tempfile.gettempdir()).glob(f"{scratch_prefix(worker)}*"):
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,175 @@
+"""The page on a Hub repo, in a real browser, while the Hub fails and the server restarts."""
+
+import re
+import threading
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect
+
+import copies
+import real_models
+from aotpress.config import read_config
+from fake_jobs import until_cancelled
+from loopback import Reply
+from pages import build, confirm, tab, tick
+from processes import app
+
+REPO = "me/aoti"
+PREAMBLE = """
+import copies, forked_server
+from aotpress.ui import page, store_cache
+page.run_in_worker = copies.executor
+forked_server.hurry()
+store_cache._FRESH_SECONDS = store_cache._PATIENCE_SECONDS = 3
+"""
+
+
+@pytest.fixture
+def served(hub, visit, built, tmp_path):
+    @contextmanager
+    def served():
+        variables = {
+            "AOTI_DATASET_REPO": REPO,
+            "ORIGINAL": built("tiny-flux")[0],
+            "BUILT": tmp_path / "built",
+        }
+        with app(tmp_path, PREAMBLE, **variables) as server:
+            yield visit(server.url)
+
+    return served
+
+
+def answering(hub, pattern, *reply):
+    hub.intercept = lambda each: Reply(*reply) if re.search(pattern, f"{each.method} {each.path}") else None
+
+
+def test_jobs_are_priced_confirmed_followed_found_again_and_cancelled(hub, served):
+    hub.work = until_cancelled
+    real_models.put_on(hub, read_config("flux-dev"))
+    with served() as page:
+        plan = page.locator("#plan")
+        tick(page, "flux-dev")
+        tab(page, "Jobs")
+        expect(plan).to_contain_text("1 Job(s) cost at most $1.98")
+        page.get_by_label("2.11.0").uncheck()
+        expect(plan).to_contain_text("Choose at least one torch version")
+        expect(plan.get_by_text("Start the Jobs")).to_have_count(0)
+        for version in ("2.8.0", "2.11.0"):
+            page.get_by_label(version).check()
+        expect(plan).to_contain_text("2 Job(s) cost at most $3.95")
+        tab(page, "Build")
+        page.get_by_label("Rebuild").check()
+        page.get_by_label("max_autotune").check()
+        tab(page, "Jobs")
+        expect(plan).to_contain_text("2 Job(s) cost at most $6.15")
+
+        answering(hub, "POST /api/jobs/me$", 402, {"error": "Your credit is used up"})
+        confirm(plan, "Start the Jobs", "Yes, spend up to $6.15")
+        expect(plan.locator(".failed")).to_have_count(2)
+        expect(plan).to_contain_text("402: Your credit is used up")
+        hub.intercept = None
+        confirm(plan, "Start the Jobs", "Yes, spend up to $6.15")
+        expect(plan.locator(".running")).to_have_count(2)
+        assert all({"--force", "--max-autotune"} <= set(job.spec["command"]) for job in hub.jobs)
+
+        answering(hub, "/api/jobs/", 502)
+        expect(plan.locator(".unknown")).to_have_count(2)
+        hub.intercept = None
+        expect(plan.locator(".running")).to_have_count(2)
+
+    with served() as page:
+        expect(page.locator("#progress .running")).to_have_count(2)
+        hub.jobs[0].stage = "ERROR"
+        expect(page.locator("#results").get_by_role("link", name="Open the Job")).to_be_visible()
+        answering(hub, "/cancel", 503)
+        page.get_by_role("button", name="Cancel").click()
+        expect(page.get_by_role("log")).to_contain_text("still runs, and cancelling is tried again")
+        expect(page.locator("#progress .cancelling")).to_have_count(1)
+        hub.intercept = None
+        expect(page.locator("#progress .cancelled")).to_have_count(1)
+        assert [job.stage for job in hub.jobs] == ["ERROR", "CANCELED"]
+
+        tab(page, "Runs")
+        latest = page.locator(".past").first
+        expect(page.locator(".past")).to_have_count(2)
+        expect(latest).to_contain_text(re.compile(r"\d\d:\d\d UTC\s+Jobs\s+cancelled\s+about \$0.55"))
+        expect(latest.get_by_role("link", name="Open the Job")).to_have_count(2)
+        log = page.request.get(latest.get_by_role("link", name="Read the log").evaluate("link => link.href"))
+        assert "cancelled http" in log.text()
+
+
+def test_builds_while_the_hub_is_away_refuses_or_hangs(hub, served, built, tmp_path):
+    with served() as page:
+        expect(page.locator("#header").get_by_role("link")).to_have_attribute(
+            "href", f"{hub.url}/datasets/{REPO}"
+        )
+        build(page, "ddpm-cifar10")  # which this Hub does not have
+        expect(page.locator("#results .failed")).to_be_visible()
+        assert hub.repos == {}
+
+        answering(hub, "/commit/", 403, {"error": "Private repository storage limit reached"})
+        build(page, "tiny-flux")
+        expect(page.locator("#results .cause")).to_contain_text(
+            "403: Private repository storage limit reached"
+        )
+        expect(page.locator("#results .cause")).not_to_contain_text("HF_TOKEN")
+
+    hub.intercept = None
+    with served() as page:
+        expect(page.locator("#kept")).to_contain_text("tiny-flux is built, and waits for its upload")
+        page.get_by_role("button", name="Publish it").click()
+        expect(page.locator("#results .published")).to_be_visible()
+        assert (tmp_path / "built").read_text() == "tiny-flux\n"
+
+        answering(hub, "", 503)
+        expect(page.locator("#header")).to_contain_text(f"{REPO} cannot be read")
+        expect(page.locator(".model", has=page.get_by_label("tiny-flux"))).to_contain_text("unknown")
+        tab(page, "Catalogue")
+        expect(page.locator("#catalogue .package")).to_contain_text("tiny-flux")
+        assert "is private" not in page.content()
+        hub.intercept = None
+        expect(page.locator("#header")).not_to_contain_text("cannot be read")
+
+        copies.publish(hub, REPO, built("tiny-flux")[0], read_config("tiny-qwen").build_key())
+        answering(hub, "tiny-qwen/.*/manifest.json", 403)
+        build(page, "tiny-qwen")
+        expect(page.locator("#results .failed")).to_be_visible()
+        hub.intercept = None
+        tab(page, "Catalogue")
+        expect(page.locator(".failure")).to_contain_text(
+            re.compile(r"\d\d:\d\d UTC.*answered 403", re.DOTALL)
+        )
+        build(page, "tiny-qwen")
+        expect(page.locator("#results .skipped")).to_be_visible()
+        expect(page.locator(".failure")).to_have_count(0)
+
+        is_over = threading.Event()
+        hub.intercept = lambda _: is_over.wait(600) and None
+        build(page, "tiny-wan")
+        page.get_by_role("button", name="Cancel").click()
+        expect(page.locator("#progress .cancelled")).to_be_visible(timeout=25_000)  # a request gets 30 s
+        expect(page.locator("#header")).to_contain_text("has not answered")
+        is_over.set()
+
+        (hold := tmp_path / "built.hold").touch()
+        build(page, "tiny-wan")
+        expect(page.get_by_role("log")).to_contain_text("compile")
+
+    hold.unlink()
+    with served() as page:
+        expect(page.locator("#progress")).to_contain_text(
+            re.compile(r"Paused. The server has restarted.*UTC")
+        )
+        expect(page.get_by_role("button", name="Compile & publish")).to_be_disabled()
+        page.get_by_role("button", name="Go on").click()
+        expect(page.locator("#results .published")).to_be_visible()
+
+        tab(page, "Catalogue")
+        (entry := page.locator(".package", has_text="tiny-wan")).locator("summary").first.click()
+        confirm(entry, "Delete", "Yes, delete tiny-wan")
+        expect(entry).to_have_count(0)
+        assert not any(path.startswith("tiny-wan/") for path in hub.files(REPO))
+        assert b"tiny-wan" not in hub.files(REPO)["README.md"]
+        tab(page, "Runs")
+        expect(page.locator(".past").first).to_contain_text("42 GPU seconds")
