@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL=O0 $(BIN)/pytest --numprocesses 2
+PYTEST := OMP_NUM_THREADS=1 AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL=O0 $(BIN)/pytest
 
 .PHONY: install run test test-models test-real
 
@@ -14,10 +14,10 @@ test: install .venv/oldest/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(PYTEST) --dist loadfile
+	$(PYTEST) --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-models: install
-	$(PYTEST) -m models
+	$(PYTEST) --numprocesses 2 -m models
 
 test-real: install
 	$(BIN)/pytest -m real_weights

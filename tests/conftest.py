@@ -30,6 +30,23 @@ logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 
 
+# Started first, so that no worker is left alone with one of them at the end.
+SLOW_FILES = (
+    "test_families",
+    "test_page",
+    "test_jobs",
+    "test_guided",
+    "test_lora",
+    "test_zerogpu",
+    "test_frame",
+    "test_hub_page",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (*SLOW_FILES, item.path.stem).index(item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
