@@ -1,16 +1,24 @@
-"""How soon the page answers while 50 tabs watch a real build: python page.py [LINES_OF_LOG [warm|cold]]
+"""How soon the page answers while 50 tabs watch a real build.
 
-With `cold`, the click comes before the server has imported the libraries that builds need.
+    python page.py [LINES_OF_LOG [warm|cold [PACKAGES]]]
+
+With `cold`, the click comes before the server has imported the libraries that builds need. PACKAGES is how many
+the store holds before, and one more tab then turns the catalogue's pages.
 """
 
+import itertools
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
+
+from aotpress.format.manifest import FILE, Manifest
+from aotpress.ui.views import PARTS
 
 TABS = 50
 SERVER = """
@@ -34,45 +42,76 @@ Page(service).launch()
 """
 
 
+def fill(store: Path, count: int) -> None:
+    """With the files of one real package, in families of two precisions, under ten versions of torch."""
+    subprocess.run(
+        [sys.executable, "-m", "aotpress", "build", "tiny-flux", "--to", store / ".original"], check=True
+    )
+    (original,) = store.glob(f".original/*/*/{FILE}")
+    package, files = (
+        Manifest.read(original),
+        [each for each in original.parent.iterdir() if each.name != FILE],
+    )
+    for number in range(count):
+        environment = package.environment.model_copy(update={"torch": f"2.{number % 10}.0"})
+        name = f"model-{number // 20}{'-fp8' * (number // 10 % 2)}"
+        copy = package.model_copy(update={"name": name, "environment": environment})
+        (folder := store / copy.folder).mkdir(parents=True)
+        (folder / FILE).write_text(copy.model_dump_json())
+        for file in files:
+            (folder / file.name).symlink_to(file)
+
+
+def choice(page: int, seen: object) -> list[object]:
+    return [{"page": page}, False, False, False, [], [], "", "", seen]
+
+
 def measure(url: str) -> dict[str, list[float]]:
     client = httpx.Client(base_url=url, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
     events = client.get("/config").json()["dependencies"]
     poll, redraw = (
-        next(each["id"] for each in events if on in str(each["targets"])) for on in ("tick", "change")
+        next(each["id"] for each in events if each["backend_fn"] and on in str(each["targets"]))
+        for on in ("tick", "change")
     )
-    waits: dict[str, list[float]] = {"poll": [], "page load": []}
-    ended = []
+    waits: dict[str, list[float]] = {"poll": [], "page load": [], "catalogue page": []}
+    ended, sizes = [], []
 
-    def ask(tab: int, event: int, data: list[object]) -> httpx.Response:
+    def ask(tab: int, event: int, data: list[object], kind: str = "poll") -> list[object]:
         call = {"fn_index": event, "data": data, "session_hash": str(tab)}
         reply = client.post("/gradio_api/run/predict", json=call).raise_for_status()
-        waits["poll"].append(reply.elapsed.total_seconds())
-        return reply
+        waits[kind].append(reply.elapsed.total_seconds())
+        sizes.append(len(reply.content))
+        return reply.json()["data"]
 
     def tab(number: int) -> None:
         """Makes the requests that a browser makes."""
         time.sleep(number / TABS)
-        outline = None
+        moment = seen = drawn = None
         while not ended:
             next_tick = time.monotonic() + 1
-            before, outline = outline, ask(number, poll, [False, None]).json()["data"][-1]
-            if outline != before and "verdict" in (text := ask(number, redraw, [{}, False, None]).text):
-                ended.append("published" if "Speed-up" in text else "failed")
+            _, moment, outline = ask(number, poll, [moment, drawn])
+            if isinstance(outline, str):
+                seen, drawn, *parts = ask(number, redraw, choice(1, seen))
+                if "verdict" in (results := str(parts[PARTS.index("results")])):
+                    ended.append("published" if "Speed-up" in results else "failed")
             time.sleep(max(0, next_tick - time.monotonic()))
 
     with ThreadPoolExecutor(TABS) as pool:
         client.post("/gradio_api/call/start", json={"data": [["tiny-flux"], False, False]}).raise_for_status()
         tabs = pool.map(tab, range(TABS))
-        while not ended:
+        for page in itertools.takewhile(lambda _: not ended, itertools.count(2)):
+            ask(TABS, redraw, choice(page, None), "catalogue page")
             waits["page load"].append(client.get("/").raise_for_status().elapsed.total_seconds())
             time.sleep(2)
         list(tabs)
-    print(f"The build was {ended[0]}.")
+    print(f"The build was {ended[0]}. The largest answer had {max(sizes) / 1000:.0f} kB.")
     return waits
 
 
-def main(lines: str = "0", start: str = "warm") -> None:
+def main(lines: str = "0", start: str = "warm", packages: str = "0") -> None:
     with tempfile.TemporaryDirectory() as store:
+        if int(packages):
+            fill(Path(store), int(packages))
         began = time.monotonic()
         server = subprocess.Popen(
             [sys.executable, "-uc", SERVER, store, lines, start], stdout=subprocess.PIPE, text=True

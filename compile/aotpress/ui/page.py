@@ -206,7 +206,7 @@ class Page(gr.Blocks):
         self._renew = _hidden_button("renew", interactive=False)
         self._renew.click(self._take_token, outputs=self._renew, **_WITH_TOKEN)
         buttons = [self._start, self._self_test, self._resume, self._cancel, self._renew]
-        changes = [each.change for each in (self._outline, *self._switches, *self._matrix, self._query)]
+        changes = [each.change for each in (self._outline, *self._choice()[1:])]
         gr.on(
             [*changes, _hidden_button("redraw").click],
             self._redraw,
