@@ -2,8 +2,8 @@
 
     python page.py [LINES_OF_LOG [warm|cold [PACKAGES]]]
 
-With `cold`, the click comes before the server has imported the libraries that builds need. PACKAGES is how many
-the store holds before, and one more tab then turns the catalogue's pages.
+With `cold`, the click comes before the server has imported the libraries that builds need. PACKAGES is how
+many the store holds before, and one more tab then turns the catalogue's pages.
 """
 
 import itertools

@@ -21,23 +21,39 @@ window.aotpress = (() => {
     const ticks = new Map(recall("ticks", []));
     const opened = new Set(recall("opened", []));
     const draft = recall("draft", ["", "", "", ""]);
+    const texts = new Map();
     const ticked = () => all("#models input:checked").map(box => box.value);
     let page = 1;
     let data = {};
     let sent = "";
 
-    function filter() {
-        const words = (document.getElementById("filter")?.value ?? "").toLowerCase().split(/\s+/).filter(Boolean);
-        for (const family of all("#models .family")) {
-            family.hidden = !words.every(word => family.dataset.words.includes(word));
-        }
-        for (const fold of words.length ? all("#models details") : []) fold.open = true;
+    async function text(url) {
+        const reply = await fetch(url);
+        if (!reply.ok) throw new Error(await reply.text());
+        return reply.text();
     }
 
+    function fill(shown) {
+        const source = shown.dataset.source;
+        if (!texts.has(source)) {
+            texts.set(source, "");
+            text(source).catch(String).then(content => texts.set(source, content)).then(restore);
+        }
+        if (shown.textContent !== texts.get(source)) shown.textContent = texts.get(source);
+    }
+
+    // Gradio draws a part by changing the elements that are there, so each may now stand for something else.
     function restore() {
-        for (const box of all("#models input")) box.checked = ticks.get(box.value) ?? box.checked;
-        for (const entry of all("details[data-key]:not([open])")) entry.open = opened.has(entry.dataset.key);
-        filter();
+        const words = (document.getElementById("filter")?.value ?? "").toLowerCase().split(/\s+/).filter(Boolean);
+        for (const box of all("#models input")) box.checked = ticks.get(box.value) ?? box.defaultChecked;
+        for (const family of all("#models .family")) {
+            family.toggleAttribute("hidden", !words.every(word => family.dataset.words.includes(word)));
+        }
+        for (const entry of all("details[data-key]")) {
+            const isSearched = words.length > 0 && entry.matches("#models *");
+            entry.toggleAttribute("open", isSearched || opened.has(entry.dataset.key));
+        }
+        all("details[open] pre[data-source]").forEach(fill);
         if (String(ticked()) !== sent) {
             sent = String(ticked());
             press("redraw");
@@ -48,45 +64,39 @@ window.aotpress = (() => {
         for (const notice of all(".flash")) notice.hidden = true;
     }
 
-    async function text(url) {
-        const reply = await fetch(url);
-        if (!reply.ok) throw new Error(await reply.text());
-        return reply.text();
-    }
-
-    new MutationObserver(restore).observe(document.documentElement, { childList: true, subtree: true });
-
-    document.addEventListener("input", ({ target }) => {
-        dismissNotices();
-        if (target.matches("#models input")) {
-            remember("ticks", [...ticks.set(target.value, target.checked)]);
-        } else if (target.closest("#query")) {
-            page = 1;
-        }
-        restore();
+    new MutationObserver(restore).observe(document.documentElement, {
+        subtree: true,
+        childList: true,
+        attributeFilter: ["checked", "value", "hidden", "open", "data-key", "data-source", "data-words"],
     });
 
-    document.addEventListener("toggle", ({ target }) => {
-        if (!target.dataset?.key) return;
-        target.open ? opened.add(target.dataset.key) : opened.delete(target.dataset.key);
-        remember("opened", [...opened]);
-        const shown = target.open && target.querySelector("pre[data-source]");
-        if (shown) text(shown.dataset.source).catch(String).then(content => (shown.textContent = content));
-    }, true);
-
-    document.addEventListener("click", ({ target, isTrusted }) => {
-        const button = target.closest("button");
-        if (!button || !isTrusted) return;
-        dismissNotices();
-        if (button.dataset.page) {
+    document.addEventListener("click", event => {
+        const { target } = event;
+        if (target.matches("#models input")) remember("ticks", [...ticks.set(target.value, target.checked)]);
+        const key = target.closest("summary")?.parentNode.dataset.key;
+        if (key) {
+            opened.delete(key) || opened.add(key);
+            remember("opened", [...opened]);
+            event.preventDefault();
+            restore();
+        }
+        const button = event.isTrusted ? target.closest("button") : null;
+        if (button) dismissNotices();
+        if (button?.dataset.page) {
             page = Number(button.dataset.page);
             press("redraw");
-        } else if (button.dataset.action) {
+        } else if (button?.dataset.action) {
             data = { ...button.dataset };
             button.closest(".confirm")?.removeAttribute("open");
             press(data.action);
         }
     }, true);
+
+    document.addEventListener("input", ({ target }) => {
+        dismissNotices();
+        if (target.closest("#query")) page = 1;
+        restore();
+    });
 
     // A picture that the Hub could not deliver is asked for again.
     document.addEventListener("error", ({ target }) => {
