@@ -131,9 +131,13 @@ def test_a_block_that_does_not_compile_whole_is_compiled_in_parts(tmp_path, monk
     assert attention in (tmp_path / "store" / result.manifest.folder / "build.log").read_text()
     assert (found.status, result.error) == ("published", None)
 
-    report = aotpress.load(aotpress.from_config("tiny-fibo2"), tmp_path / "store")
-    assert [path for path in report.patched if ".1." not in path] == [
+    pipe, call = aotpress.from_config("tiny-fibo2"), {"prompt": "A", "height": 32, "width": 32}
+    expected = latents(pipe, **call)
+    report = aotpress.load(pipe, tmp_path / "store", strict=True)
+    assert [path for path in report.patched if path[-1].isdigit()] == [
         "transformer.layers.0",
         "transformer.layers.2",
     ]
-    assert any(path.startswith("transformer.layers.1.") for path in report.patched)
+    assert {"transformer.layers.1.attention", "transformer.layers.1.feed_forward"} < set(report.patched)
+    torch.testing.assert_close(latents(pipe, **call), expected)
+    assert report.compiled_calls > report.eager_calls == len(report.reasons) == 0

@@ -9,11 +9,12 @@ from functools import partial
 from ..compiler.capture import CallGroup, Capture, capture
 from ..compiler.graphs import Compiler, Refusal
 from ..compiler.parts import axes_of_part, blocks_of, largest_parts
-from ..compiler.targets import contains, find_auxiliary
+from ..compiler.targets import find_auxiliary
 from ..config import Axis, Config
 from ..core.modules import named_modules
 from ..errors import BuildError
 from ..events import Log
+from ..format.paths import contains
 from ..sources.base import Workload
 
 

@@ -142,6 +142,7 @@ class Compilation:
             quantization=self._precision.rules,
             graphs=graphs,
             failures=tuple(dict.fromkeys(compiler.failures)),
+            splits=self._splits,
         )
         package = VerifiedPackage(
             name=compiled.name,
@@ -154,7 +155,7 @@ class Compilation:
             stock=self._stock.make(compiled, self._folder, self._traced)
             if self._build_key.stock_format
             else None,
-            splits=self._splits,
+            splits=compiled.splits,
             coverage=share,
         )
         covered = f", in {share:.0%} of a step's time" if share is not None else ""

@@ -15,9 +15,9 @@ from ..core.forward import forwards_replaced, original_forward
 from ..core.timing import seconds
 from ..errors import GuardError
 from ..format.graph import Graph
+from ..format.paths import contains
 from .capture import Example, StopExample
 from .graphs import accepts
-from .targets import contains
 
 
 def coverage(

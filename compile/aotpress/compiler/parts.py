@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from torch import nn
 
 from ..config import Axis, Config
+from ..format.paths import contains
 from .capture import CallGroup, Capture
-from .targets import contains
 
 
 def largest_parts(modules: Mapping[str, nn.Module], paths: Iterable[str]) -> dict[str, nn.Module]:

@@ -10,7 +10,7 @@ from torch import nn
 from ..config import Config, suggestion
 from ..core.modules import components, named_modules
 from ..errors import ConfigError
-from ..format.paths import path_matches, with_wildcards
+from ..format.paths import contains, path_matches, with_wildcards
 
 _DENOISERS = ("transformer", "unet", "prior", "controlnet")
 
@@ -65,7 +65,3 @@ def _defaults(model: Any) -> list[str]:
             f"The pipeline has no transformer or UNet. Set `targets` to any of: {', '.join(parts)}."
         )
     return paths
-
-
-def contains(outer: str, inner: str) -> bool:
-    return outer != inner and (not outer or inner.startswith(f"{outer}."))

@@ -82,6 +82,8 @@ class Package(Record):
     graphs: tuple[CompiledGraph, ...]
     failures: tuple[str, ...] = ()
     """Why some blocks did not compile. They run eager."""
+    splits: tuple[str, ...] = ()
+    """Why some targets are compiled in parts, and why some of those parts are not compiled."""
 
     @property
     def folder(self) -> str:
@@ -106,8 +108,6 @@ class VerifiedPackage(Package):
     passes: dict[str, int] = dict.fromkeys(_FIRST_PASSES, 1)
     """The version of each pass that was switched on."""
     stock: Stock | None = None
-    splits: tuple[str, ...] = ()
-    """Why some targets are compiled in parts, and why some of those parts are not compiled."""
     coverage: float | None = None
     """The share of a step's time in eager that is spent in the calls which the graphs serve."""
 

@@ -18,3 +18,7 @@ def _part_matches(wanted: str, part: str) -> bool:
     if part.isdecimal() and (span := re.fullmatch(r"(\d*):(\d*)", wanted)):
         return int(span[1] or 0) <= int(part) < int(span[2] or int(part) + 1)
     return wanted == part or (wanted == "*" and part != "")
+
+
+def contains(outer: str, inner: str) -> bool:
+    return outer != inner and (not outer or inner.startswith(f"{outer}."))

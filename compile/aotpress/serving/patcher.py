@@ -17,7 +17,7 @@ from ..errors import GuardError, LoadError, SetupError, StoreError
 from ..format import structure_file
 from ..format.graph import CompiledGraph, graph_stem
 from ..format.manifest import Package, weight_marker
-from ..format.paths import with_wildcards
+from ..format.paths import contains, with_wildcards
 from ..format.signature import first_difference
 from ..quantization import Rules
 from ..quantization.apply import quantize, require_support
@@ -85,6 +85,7 @@ class Patcher:
     def add_package(self, package: Package, fetch: Fetch) -> None:
         rules = self._rules_for(package)
         fitting: list[tuple[Candidate, list[str]]] = []
+        misfits: list[tuple[str, Candidate, Callable[[], str]]] = []
         for graph in package.graphs:
             paths, candidate = [], Candidate.of(graph, fetch, package.environment)
             for path in self._matching_paths(graph):
@@ -92,11 +93,16 @@ class Patcher:
                     continue  # another package serves it in a higher precision
                 if misfit := self._misfit(path, graph, package, bool(rules)):
                     explain = partial(_explained, misfit, self.structure(path), graph, fetch)
-                    self._mismatches.setdefault(path, explain)
-                    self._waiting[path].append(candidate)
+                    misfits.append((path, candidate, explain))
                 elif not any(_is_equivalent(each, graph, package) for each in self.candidates.get(path, ())):
                     paths.append(path)
             fitting += [(candidate, paths)] if paths else []
+        served = [path for _, paths in fitting for path in paths]
+        for path, candidate, mismatch in misfits:
+            if package.splits and path not in served and any(contains(path, part) for part in served):
+                continue  # the package has graphs for its parts, in place of one for the whole
+            self._mismatches.setdefault(path, mismatch)
+            self._waiting[path].append(candidate)
         if not fitting:
             return
         try:
@@ -147,14 +153,16 @@ class Patcher:
             self._mismatches.clear()
             quantize(self._modules, self._rules)
             protect_from_fusing(self._modules.values())
+        guards = []
         for path, module in self._modules.items():
             is_strict = strict and not self._is_auxiliary(path)
             if path in self.candidates:
-                guard = Guard(module, path, self.candidates[path], report, is_strict)
+                guards.append(guard := Guard(module, path, self.candidates[path], report, is_strict))
                 guard.install()
-                guard.prepare()
             elif path in self._waiting and not guard_of(module):
                 Guard(module, path, self._waiting[path], report, is_strict, is_waiting=True).install()
+        for guard in guards:  # only now, since a guard on a part would outdate the trace of its block
+            guard.prepare()
         return report
 
     def _is_auxiliary(self, path: str) -> bool:
