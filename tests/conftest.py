@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 import re
@@ -23,6 +24,7 @@ from aotpress.store import open_store
 from fake_hub import WRITER, FakeHub
 from processes import CHROMIUM
 
+gc.set_threshold(50_000, 20)  # as in support/sitecustomize.py
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # pytest gives handlers to each logger that does not propagate. With one, torch prints every graph for this.
@@ -34,12 +36,15 @@ logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 SLOW_FILES = (
     "test_families",
     "test_page",
-    "test_jobs",
-    "test_guided",
-    "test_lora",
     "test_zerogpu",
-    "test_frame",
     "test_hub_page",
+    "test_guided",
+    "test_frame",
+    "test_restarts",
+    "test_guides",
+    "test_spaces",
+    "test_setup",
+    "test_faults",
 )
 
 

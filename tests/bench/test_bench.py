@@ -29,7 +29,8 @@ def test_with_a_lora_a_switch_and_the_fallback_are_timed_too(built, call, capsys
     options = ("--lora", 8, "--contenders", "aotpress,fallback", "--to", built("tiny-flux")[0], "--json")
     capsys.readouterr()  # the build's log
     eager, ours, fallback = json.loads(call("bench", "tiny-flux", *options)[1])
-    assert 0 < ours["relative_error"] < 1e-5
+    assert ours["build_seconds"] is None  # it took the published package
+    assert eager["relative_error"] == 0 < ours["relative_error"] < 1e-5
     assert (fallback["error"], fallback["relative_error"]) == (None, 0)
     assert [row["switch_ms"] is None for row in (eager, ours, fallback)] == [False, False, True]
 

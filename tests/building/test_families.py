@@ -36,10 +36,16 @@ def latents(pipe, **call):
 @pytest.mark.parametrize(
     ("name", "changes", "graphs", "modules"),
     [
-        ("tiny-qwen", {"width": 96, "prompt": ["A", "A longer one"], "negative_prompt": [" ", "blur"]}, 2, 2),
         ("tiny-wan", {"height": 48, "num_frames": 17, "max_sequence_length": 31}, 8, 8),
-        ("tiny-fibo2", {"width": 48, "prompt": "Another length"}, 5, 6),
         ("tiny-guided", {"steps": 10}, 1, 1),
+        pytest.param(
+            "tiny-qwen",
+            {"width": 96, "prompt": ["A", "A longer one"], "negative_prompt": [" ", "blur"]},
+            2,
+            2,
+            marks=pytest.mark.models,
+        ),
+        pytest.param("tiny-fibo2", {"width": 48, "prompt": "Another length"}, 5, 6, marks=pytest.mark.models),
     ],
 )
 def test_other_weights_at_another_size_match_eager_in_a_fresh_process(built, name, changes, graphs, modules):
@@ -50,6 +56,7 @@ def test_other_weights_at_another_size_match_eager_in_a_fresh_process(built, nam
     assert trip["maxdiff"] <= 1 < trip["contrast"]
 
 
+@pytest.mark.models
 def test_qwens_package_also_serves_the_edit_pipeline(built, tmp_path):
     edit = read_config("qwen-image-edit").text
     processor = edit[edit.index("[random.processor]") :]

@@ -151,7 +151,7 @@ def test_a_package_that_cannot_load_is_stale_shown_as_such_and_built_again(run, 
 
 
 def test_a_rate_limit_is_waited_out_as_told(run, config, hub):
-    hub.limit_rate(requests=12, seconds=8)  # longer than all the pauses after a hiccup together
+    hub.limit_rate(requests=6, seconds=8)  # longer than all the pauses after a hiccup together
     assert run(config())[0].status == "published"
     assert any(re.fullmatch(r"waiting \d s for the Hub's rate limit", each.text) for each in run.events)
 

@@ -32,11 +32,6 @@ def test_tiny_flux_goes_to_the_hub_and_comes_back_in_a_fresh_process(hub, call, 
 
     code, out, _ = call("build", mine, "--to", "me/packages", "--json")
     assert (code, json.loads(out)[0]["status"]) == (0, "skipped")
-    code, out, _ = call("bench", mine, "--to", "me/packages", "--contenders", "aotpress", "--json")
-    eager, compiled = json.loads(out)
-    assert (code, eager["contender"], compiled["contender"]) == (0, "eager", "aotpress")
-    assert compiled["build_seconds"] is None  # it took the published package
-    assert eager["relative_error"] == 0 < compiled["relative_error"] < 1e-5
 
 
 @pytest.mark.real_weights

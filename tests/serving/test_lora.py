@@ -40,7 +40,14 @@ def differ(a, b):
     return np.abs(a - b).max() > 0.01 * np.abs(a).max()
 
 
-@pytest.mark.parametrize("name", loras.CALLS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tiny-flux",
+        "tiny-wan",
+        *(pytest.param(each, marks=pytest.mark.models) for each in ("tiny-qwen", "tiny-fibo2")),
+    ],
+)
 def test_each_family_serves_any_lora_and_batch(built, name):
     twins = Twins(name)
     twins.load_lora("before", ranks=(3, 16))

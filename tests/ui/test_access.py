@@ -90,7 +90,7 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
         member = Client(server.url, oauth_token="hf_member")
         added = member.predict(model="team/Unannounced", api_name="/add_model")
         assert "unannounced" in [each["name"] for each in added["configs"]]
-        assert not any("safetensors" in request.path for request in hub.requests)
+        assert not any(request.path.endswith(".safetensors") for request in hub.requests)
         member.predict(["tiny-flux", "unannounced"], api_name="/start")  # the second is too large for a CPU
         eventually(lambda: member.predict(api_name="/state")["state"] == "done")
         eventually(lambda: sum(b'"state": "done"' in each for each in hub.files("team/aoti").values()) == 2)

@@ -15,6 +15,8 @@ from aotpress.sources.random_weights import random_module
 from aotpress.store import open_store
 from toys import DEVICE
 
+pytestmark = pytest.mark.models
+
 STABLE_DIFFUSION = """
 pipeline = "StableDiffusionPipeline"
 dtype = "float32"
