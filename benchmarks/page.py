@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+from gradio_client import Client
 
 from aotpress.format.manifest import FILE, Manifest
 from aotpress.ui.views import PARTS
@@ -97,7 +98,7 @@ def measure(url: str) -> dict[str, list[float]]:
             time.sleep(max(0, next_tick - time.monotonic()))
 
     with ThreadPoolExecutor(TABS) as pool:
-        client.post("/gradio_api/call/start", json={"data": [["tiny-flux"], False, False]}).raise_for_status()
+        Client(url, verbose=False).predict(["tiny-flux"], api_name="/start")
         tabs = pool.map(tab, range(TABS))
         for page in itertools.takewhile(lambda _: not ended, itertools.count(2)):
             ask(TABS, redraw, choice(page, None), "catalogue page")

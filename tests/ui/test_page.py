@@ -5,6 +5,7 @@ import json
 import re
 from contextlib import suppress
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -63,6 +64,20 @@ def is_alive(process):
 def test_it_listens_on_loopback_whatever_the_environment_says(server):
     sockets = psutil.Process(server.pid).net_connections()
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "data", "answer"),
+    [
+        ("start", [["lost"], False, False], "lost"),
+        ("start_jobs", [["tiny-flux"], ["2.11"], ["h200"], ""], "folder"),
+        ("remove_model", [], "added"),
+    ],
+)
+def test_a_plain_request_may_leave_out_the_last_arguments(server, endpoint, data, answer):
+    address = f"{server.url}/gradio_api/call/{endpoint}"
+    event = httpx.post(address, json={"data": data}).json()["event_id"]
+    assert answer in httpx.get(f"{address}/{event}", timeout=60).text  # our refusal; Gradio's has no text
 
 
 def test_one_click_publishes_even_if_the_tab_closes_and_the_next_one_skips(visit, server, home):

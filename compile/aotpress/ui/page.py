@@ -77,6 +77,12 @@ class Page(gr.Blocks):
         """Brings Gradio's sign-in routes. Its LoginButton fails on a profile that lists organisations."""
         return access.can_sign_in()
 
+    async def preprocess_data(self, block_fn: Any, inputs: list[Any], *args: Any, **options: Any) -> Any:
+        """Over plain HTTP, Gradio wants every argument. An endpoint's last ones may be left out."""
+        if block_fn.api_visibility == "public":
+            inputs = [*inputs, *(each.value for each in block_fn.inputs[len(inputs) :])]
+        return await super().preprocess_data(block_fn, inputs, *args, **options)
+
     def launch(self, *args: Any, **options: Any) -> Any:
         middleware = [Middleware(SignInMiddleware)]
         if on_zerogpu() and access.space():
