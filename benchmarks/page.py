@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -74,13 +75,15 @@ def measure(url: str) -> dict[str, list[float]]:
         next(each["id"] for each in events if each["backend_fn"] and on in str(each["targets"]))
         for on in ("tick", "change")
     )
-    waits: dict[str, list[float]] = {"poll": [], "page load": [], "catalogue page": []}
-    ended, sizes = [], []
+    waits: dict[str, list[float]] = defaultdict(list)
+    ended, sizes, began = [], [], time.monotonic()
 
     def ask(tab: int, event: int, data: list[object], kind: str = "poll") -> list[object]:
         call = {"fn_index": event, "data": data, "session_hash": str(tab)}
+        is_late = kind == "poll" and time.monotonic() > began + 5  # all tabs have opened
         reply = client.post("/gradio_api/run/predict", json=call).raise_for_status()
-        waits[kind].append(reply.elapsed.total_seconds())
+        for each in (kind, *["poll after 5 s"] * is_late):
+            waits[each].append(reply.elapsed.total_seconds())
         sizes.append(len(reply.content))
         return reply.json()["data"]
 
@@ -88,11 +91,14 @@ def measure(url: str) -> dict[str, list[float]]:
         """Makes the requests that a browser makes."""
         time.sleep(number / TABS)
         moment = seen = drawn = None
+        is_being_read = False
         while not ended:
             next_tick = time.monotonic() + 1
             _, moment, outline = ask(number, poll, [moment, drawn])
-            if isinstance(outline, str):
+            if isinstance(outline, str) or is_being_read:
                 seen, drawn, *parts = ask(number, redraw, choice(1, seen))
+                if isinstance(catalogue := parts[PARTS.index("catalogue")], str):
+                    is_being_read = "being-read" in catalogue
                 if "verdict" in (results := str(parts[PARTS.index("results")])):
                     ended.append("published" if "Speed-up" in results else "failed")
             time.sleep(max(0, next_tick - time.monotonic()))
@@ -101,7 +107,10 @@ def measure(url: str) -> dict[str, list[float]]:
         Client(url, verbose=False).predict(["tiny-flux"], api_name="/start")
         tabs = pool.map(tab, range(TABS))
         for page in itertools.takewhile(lambda _: not ended, itertools.count(2)):
-            ask(TABS, redraw, choice(page, None), "catalogue page")
+            asked = time.monotonic()
+            while "being-read" in str(ask(TABS, redraw, choice(page, None), "catalogue page")):
+                time.sleep(1)
+            waits["catalogue page, whole"].append(time.monotonic() - asked)
             waits["page load"].append(client.get("/").raise_for_status().elapsed.total_seconds())
             time.sleep(2)
         list(tabs)

@@ -22,3 +22,9 @@ def without_collections() -> Iterator[None]:
 def collect_once() -> None:
     """After imports and a model's loading, a full collection is due. A first call would set it off."""
     gc.collect()
+
+
+@cache
+def freeze_once() -> None:
+    """Leaves all that exists now out of later collections. With the libraries, one would take a second."""
+    gc.freeze()

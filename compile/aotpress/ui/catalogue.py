@@ -37,6 +37,7 @@ class CataloguePage:
     pages: int
     packages: int
     """On all the pages."""
+    is_being_read: bool
 
 
 class Catalogue:
@@ -65,8 +66,8 @@ class Catalogue:
         number = min(max(number, 1), pages)
         shown = found[(number - 1) * PAGE_SIZE :][:PAGE_SIZE]
         readings = [self._reading((name, variant)) for (variant, _), names in shown for name in names]
-        for late in wait(readings, _WAIT_SECONDS).not_done:
-            late.add_done_callback(self._count)
+        for each in (late := wait(readings, _WAIT_SECONDS).not_done):
+            each.add_done_callback(self._count)
         entries = [
             Entry(
                 family,
@@ -75,7 +76,7 @@ class Catalogue:
             )
             for (variant, family), names in shown
         ]
-        return CataloguePage(entries, number, pages, sum(len(names) for _, names in found))
+        return CataloguePage(entries, number, pages, sum(len(names) for _, names in found), bool(late))
 
     def _reading(self, package: PackageId) -> Future[Package]:
         if package not in self._readings:

@@ -108,6 +108,9 @@ window.aotpress = (() => {
     // Not a `gr.Timer`, which stops while its tab is hidden. A button that is disabled ignores the click.
     setInterval(() => press("renew"), 5000);
 
+    // Only the tabs that show such a page of the catalogue ask for it again.
+    setInterval(() => document.querySelector(".being-read") && press("redraw"), 1000);
+
     return {
         client: () => ({ ticked: ticked(), page, data }),
         draft: () => draft,

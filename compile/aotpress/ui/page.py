@@ -220,6 +220,7 @@ class Page(gr.Blocks):
             [self._seen, self._drawn, *self._parts.values(), *buttons],
             js=_CLIENT,
             trigger_mode="always_last",
+            postprocess=False,
             **_QUIET,
         )
 
@@ -228,7 +229,9 @@ class Page(gr.Blocks):
         return gr.update(interactive=on_zerogpu() and self._service.runs.wants_tokens_of(caller))
 
     def _poll_on(self, trigger: Callable[..., Any]) -> None:
-        trigger(self._poll, [self._moment, self._drawn], [self._live, self._moment, self._outline], **_QUIET)
+        inputs, outputs = [self._moment, self._drawn], [self._live, self._moment, self._outline]
+        # All are plain text, which Gradio would hand to a thread one by one to convert.
+        trigger(self._poll, inputs, outputs, preprocess=False, postprocess=False, **_QUIET)
 
     def _poll(self, seen: str | None, drawn: str | None, request: gr.Request) -> tuple[Any, str, Any]:
         """Gradio spends a millisecond on each output, even a skipped one, so `_redraw` has the rest."""

@@ -12,6 +12,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from ..config import Config
+from ..core.collector import freeze_once
 
 
 class Preloader:
@@ -31,3 +32,4 @@ class Preloader:
             import_module("..building.run_build", __package__)
             for name in self._pipelines:
                 getattr(import_module("diffusers"), name, None)
+            freeze_once()

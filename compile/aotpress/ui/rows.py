@@ -12,6 +12,7 @@ from ..building.workflow import is_kept
 from ..config import Config
 from ..environment import expected
 from ..errors import Error, StoreError
+from ..format.manifest import BuildKey
 from ..store import Snapshot
 
 
@@ -30,8 +31,7 @@ class Row:
     faster_build: str | None = None
 
     @classmethod
-    def unknown(cls, config: Config, max_autotune: bool, stock: bool) -> Row:
-        build_key = config.build_key(max_autotune, stock)
+    def unknown(cls, config: Config, build_key: BuildKey) -> Row:
         needs = replace(Requirements.stated(config), time=(time := estimate(config, build_key)))
         try:
             preflight.check(config, build_key, Machine.here(expected(), config.gpu.size), needs)
@@ -41,8 +41,8 @@ class Row:
         return cls(config, "unknown", None, time.quota(), obstacle, is_kept(build_key))
 
     @classmethod
-    def of(cls, config: Config, max_autotune: bool, stock: bool, snapshot: Snapshot | None) -> Row:
-        row, build_key = cls.unknown(config, max_autotune, stock), config.build_key(max_autotune, stock)
+    def of(cls, config: Config, build_key: BuildKey, snapshot: Snapshot | None) -> Row:
+        row = cls.unknown(config, build_key)
         try:
             found = state_of(build_key, snapshot, expected())
             quota = estimate(config, build_key, all_variants(config.name, snapshot)).quota()

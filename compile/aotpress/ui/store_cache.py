@@ -76,7 +76,10 @@ class StoreCache:
             except ConfigError as error:
                 self._broken.append(Finding("config", f"{name} is left out", str(error)))
         configs = _ordered(self.shipped, preselected := _preselected(self.shipped, []))
-        rows = {choice: [Row.unknown(each, *choice) for each in configs.values()] for choice in _CHOICES}
+        rows = {
+            choice: [Row.unknown(each, each.build_key(*choice)) for each in configs.values()]
+            for choice in _CHOICES
+        }
         self._stored = StoreState(configs, preselected, rows)
         self._lock = threading.Lock()
         self._has_read = threading.Event()
@@ -141,7 +144,10 @@ class StoreCache:
         return StoreState(
             configs,
             preselected,
-            {choice: [Row.of(each, *choice, snapshot) for each in configs.values()] for choice in _CHOICES},
+            {
+                choice: [Row.of(each, each.build_key(*choice), snapshot) for each in configs.values()]
+                for choice in _CHOICES
+            },
             problems,
             visibility="private" if is_private else "public",
             read_at=now(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -44,10 +45,10 @@ def render(template: str, **values: Any) -> str:
 
 
 def outline(service: AppService, caller: Caller) -> str:
-    """Changes whenever one of the `parts` would for the same choice, and costs next to nothing."""
+    """Changes when all tabs need new `parts`, and costs next to nothing."""
     stored, run, watch = service.cache.stored, service.runs.run, service.jobs
     state = (
-        (stored.read_at, stored.unreadable, stored.catalogue.late_readings, expected()),
+        (stored.read_at, stored.unreadable, expected()),
         (run.id, run.state, run.reason, [(item.status, item.location) for item in run.items.values()]),
         ([each.id for each in watch.unfollowed], watch.problem, watch.prices),
         [(each.id, each.updated) for each in service.history.records],
@@ -78,11 +79,18 @@ def _live(service: AppService, may_read: bool, _moment: str) -> str:
 
 def parts(service: AppService, caller: Caller, choice: Choice) -> dict[str, str]:
     """The rest, by the name of the template."""
-    return _parts(service, caller, choice, outline(service, caller))
+    version = outline(service, caller), service.cache.stored.catalogue.late_readings
+    with _lock_for(caller, choice):  # tabs ask at the same moment, and one of them renders for all
+        return _parts(service, caller, choice, version)
 
 
 @lru_cache(maxsize=16)
-def _parts(service: AppService, caller: Caller, choice: Choice, _outline: str) -> dict[str, str]:
+def _lock_for(*_: object) -> threading.Lock:
+    return threading.Lock()
+
+
+@lru_cache(maxsize=16)
+def _parts(service: AppService, caller: Caller, choice: Choice, _version: object) -> dict[str, str]:
     stored, run, options = service.cache.stored, service.runs.run, choice.options
     may_read = service.may_read(caller)
     values = {
