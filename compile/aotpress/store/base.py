@@ -134,11 +134,12 @@ def missing(path: str, store: Store) -> DamagedError:
 def packages_in(paths: Iterable[str]) -> dict[PackageId, list[str]]:
     """From all the files of a store. A folder without a manifest, or with an odd name, is no package."""
     folders = defaultdict(list)
-    for parts in (path.split("/") for path in paths):
-        if len(parts) == 3:
-            folders[parts[0], parts[1]].append(parts[2])
+    for path in paths:
+        folder, _, file = path.rpartition("/")
+        folders[folder].append(file)
+    package = re.compile("({0})/({0})".format(NAME_PATTERN.strip("^$")))
     return {
-        package: files
-        for package, files in folders.items()
-        if manifest.FILE in files and all(re.fullmatch(NAME_PATTERN, part) for part in package)
+        (found[1], found[2]): files
+        for folder, files in folders.items()
+        if manifest.FILE in files and (found := package.fullmatch(folder))
     }

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
 
 from ..building import preflight
 from ..building.estimate import estimate
@@ -19,6 +22,7 @@ from ..store import Snapshot
 @dataclass(frozen=True)
 class Row:
     config: Config
+    build_key: BuildKey
     status: str
     """As in `building.state.State`, or `unknown`."""
     reason: str | None
@@ -38,15 +42,34 @@ class Row:
             obstacle = None
         except Error as error:
             obstacle = str(error)
-        return cls(config, "unknown", None, time.quota(), obstacle, is_kept(build_key))
+        return cls(config, build_key, "unknown", None, time.quota(), obstacle, is_kept(build_key))
 
-    @classmethod
-    def of(cls, config: Config, build_key: BuildKey, snapshot: Snapshot | None) -> Row:
-        row = cls.unknown(config, build_key)
+
+Rows = Mapping[tuple[bool, bool], Sequence[Row]]
+"""By whether max_autotune and the stock format are asked for."""
+
+
+def unknown_rows(configs: Iterable[Config]) -> Rows:
+    keys = [(config, config.build_key()) for config in configs]  # each costs milliseconds
+    return {
+        (tuned, stock): [
+            Row.unknown(config, key.model_copy(update={"max_autotune": tuned, "stock_format": stock}))
+            for config, key in keys
+        ]
+        for tuned, stock in product((False, True), repeat=2)
+    }
+
+
+def rows_in(snapshot: Snapshot | None, configs: Iterable[Config]) -> Rows:
+    variants = cache(lambda name: all_variants(name, snapshot))
+
+    def observed(row: Row) -> Row:
         try:
-            found = state_of(build_key, snapshot, expected())
-            quota = estimate(config, build_key, all_variants(config.name, snapshot)).quota()
+            found = state_of(row.build_key, snapshot, expected())
+            quota = estimate(row.config, row.build_key, variants(row.config.name)).quota()
         except StoreError as error:
             return replace(row, reason=str(error))
-        faster = found.faster_build(config.passes)
+        faster = found.faster_build(row.config.passes)
         return replace(row, status=found.status, reason=found.reason, quota=quota, faster_build=faster)
+
+    return {choice: list(map(observed, rows)) for choice, rows in unknown_rows(configs).items()}

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache
-from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -28,7 +27,7 @@ from . import access
 from .catalogue import Catalogue
 from .failures import Failure, failures_in
 from .record import now
-from .rows import Row
+from .rows import Rows, rows_in, unknown_rows
 
 _FRESH_SECONDS = 60
 _RETRY_SECONDS = 5
@@ -36,7 +35,6 @@ _FIRST_READ_SECONDS = 5
 """After the start. Then the page does without the store until that answers."""
 _PATIENCE_SECONDS = 10
 _LIST = "AOTPRESS_CONFIGS"
-_CHOICES = list(product((False, True), (False, True)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +42,7 @@ class StoreState:
     configs: Mapping[str, Config]
     """Preselected ones first, tiny ones last."""
     preselected: Sequence[str]
-    rows: Mapping[tuple[bool, bool], Sequence[Row]]
-    """By whether max_autotune and the stock format are asked for."""
+    rows: Rows
     problems: Sequence[Finding] = ()
     visibility: Literal["public", "private", "unknown"] = "unknown"
     unreadable: str | None = None
@@ -76,11 +73,7 @@ class StoreCache:
             except ConfigError as error:
                 self._broken.append(Finding("config", f"{name} is left out", str(error)))
         configs = _ordered(self.shipped, preselected := _preselected(self.shipped, []))
-        rows = {
-            choice: [Row.unknown(each, each.build_key(*choice)) for each in configs.values()]
-            for choice in _CHOICES
-        }
-        self._stored = StoreState(configs, preselected, rows)
+        self._stored = StoreState(configs, preselected, unknown_rows(configs.values()))
         self._lock = threading.Lock()
         self._has_read = threading.Event()
         self._first_read_deadline = time.monotonic() + _FIRST_READ_SECONDS
@@ -144,10 +137,7 @@ class StoreCache:
         return StoreState(
             configs,
             preselected,
-            {
-                choice: [Row.of(each, each.build_key(*choice), snapshot) for each in configs.values()]
-                for choice in _CHOICES
-            },
+            rows_in(snapshot, configs.values()),
             problems,
             visibility="private" if is_private else "public",
             read_at=now(),
