@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 import copies
 import real_models
 from aotpress.config import read_config
+from aotpress.environment import detect
 from fake_jobs import until_cancelled
 from loopback import Reply
 from pages import build, confirm, tab, tick
@@ -167,9 +168,16 @@ def test_builds_while_the_hub_is_away_refuses_or_hangs(hub, served, built, tmp_p
 
         tab(page, "Catalogue")
         (entry := page.locator(".package", has_text="tiny-wan")).locator("summary").first.click()
+        late = read_config("tiny-flux").build_key().model_copy(update={"name": "late"})
+        copies.publish(hub, REPO, built("tiny-flux")[0], late)
+        is_sent = threading.Event()
+        hub.intercept = lambda request: is_sent.wait(600) and None if "/late/" in request.path else None
         confirm(entry, "Delete", "Yes, delete tiny-wan")
         expect(entry).to_have_count(0)
+        expect(summary := page.locator('[data-key^="late/"] .precision')).to_contain_text("being read")
+        is_sent.set()
+        expect(summary).to_contain_text(re.compile(r"\d\.\d\dx"), timeout=30_000)  # before the next listing
         assert not any(path.startswith("tiny-wan/") for path in hub.files(REPO))
         assert b"tiny-wan" not in hub.files(REPO)["README.md"]
         tab(page, "Runs")
-        expect(page.locator(".past").first).to_contain_text("42 GPU seconds")
+        expect(page.locator(".past").first).to_contain_text(f"42 {'GPU' if detect().cuda else 'CPU'} seconds")

@@ -32,6 +32,7 @@ class ItemRecord(Record):
     error: str | None = None
     location: str | None = None
     gpu_seconds: float | None = None
+    device: str | None = None
     dollars: float | None = None
 
 

@@ -48,6 +48,7 @@ class Item:
             error=result.error if result else None,
             location=self.location,
             gpu_seconds=built.gpu_seconds if built else None,
+            device=built.environment.device if built else None,
             dollars=result.dollars if isinstance(result, Outcome) else None,
         )
 
