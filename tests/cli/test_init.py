@@ -57,7 +57,7 @@ def test_the_package_serves_a_size_and_a_batch_that_nobody_typed(hub, call, tmp_
     [
         ("flux-kontext", "large", {"height": 1024, "image": {"drawing": [1024, 1024]}}, {512, 1024, 1536}),
         ("wan22-i2v", "xlarge", {"height": 480, "width": 832, "num_frames": 81}, {256, 480}),
-        ("ddpm-cifar10", "large", {}, {None}),
+        ("ddpm-cifar10", "large", {"num_inference_steps": 50}, {None}),
     ],
 )
 def test_the_examples_follow_the_pipeline(hub, call, tmp_path, monkeypatch, name, size, first, heights):

@@ -18,6 +18,8 @@ from .pipeline import PipelineSource
 _PROMPT = "A lighthouse on a basalt cliff at dawn, with gulls in the mist"
 _BATCHES = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
 _USUAL_LATENT_SIDE = 128
+_MOST_STEPS = 50
+"""Of a sample. A build makes two, and some pipelines take 1,000 steps by default."""
 _LARGE_GB = 36
 """Of weights. With more, a ZeroGPU of size large leaves too little room for the gate."""
 _HEAD = """\
@@ -56,7 +58,7 @@ def _examples(
 ) -> dict[str, Arguments]:
     """By their comments."""
     height, width, step = _usual_size(parameters, configs)
-    frames = _default(parameters, "num_frames")
+    frames, steps = _default(parameters, "num_frames"), _default(parameters, "num_inference_steps") or 0
 
     def example(scale: float, **more: Any) -> Arguments:
         high, wide = (max(round(side * scale / step), 1) * step for side in (height, width))
@@ -65,6 +67,7 @@ def _examples(
             "height": high,
             "width": wide,
             "num_frames": frames,
+            "num_inference_steps": _MOST_STEPS if steps > _MOST_STEPS else None,
         } | more
         if "image" in parameters and list(parameters).index("image") <= 2:  # further on, it is optional
             wanted["image"] = {"drawing": [wide, high]}
