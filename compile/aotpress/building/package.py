@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timezone
@@ -19,6 +18,7 @@ from ..compiler.stock_format import StockFormat
 from ..compiler.targets import find, find_auxiliary, find_targets
 from ..compiler.verify import Verifier
 from ..config import Config, suggestion
+from ..core.collector import frozen
 from ..core.lora import lora_removed
 from ..core.modules import named_modules
 from ..environment import Environment
@@ -65,19 +65,9 @@ def compiling(
         unpatched(model),
         lora_removed(*targets.values()),
         quantized(model, config, restore) as precision,
-        _gc_frozen(),
+        frozen(),
     ):
         yield Compilation(workload, config, build_key, environment, precision, lora, folder, log)
-
-
-@contextmanager
-def _gc_frozen() -> Iterator[None]:
-    """Otherwise the collector walks all imported libraries again and again, for a tenth of the time."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 class Compilation:

@@ -28,3 +28,16 @@ def collect_once() -> None:
 def freeze_once() -> None:
     """Leaves all that exists now out of later collections. With the libraries, one would take a second."""
     gc.freeze()
+
+
+@contextmanager
+def frozen() -> Iterator[None]:
+    """The same for a while, unless that has been done for good: Python can only unfreeze everything."""
+    if freeze_once.cache_info().currsize:
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
