@@ -114,7 +114,7 @@ def failure_log(name: str, variant: str) -> str:
 
 
 def metadata_files_in(paths: Iterable[str]) -> list[str]:
-    name = NAME_PATTERN.strip("^$")
+    name = NAME_PATTERN
     pattern = re.compile(
         rf"{ADDED}/{name}\.toml|{FAILED}/{name}/{name}\.log|(?:{ZEROGPU}|{RUNS})/{name}\.json"
     )
@@ -137,7 +137,7 @@ def packages_in(paths: Iterable[str]) -> dict[PackageId, list[str]]:
     for path in paths:
         folder, _, file = path.rpartition("/")
         folders[folder].append(file)
-    package = re.compile("({0})/({0})".format(NAME_PATTERN.strip("^$")))
+    package = re.compile(f"({NAME_PATTERN})/({NAME_PATTERN})")
     return {
         (found[1], found[2]): files
         for folder, files in folders.items()
