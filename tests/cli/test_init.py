@@ -8,27 +8,7 @@ import real_models
 from aotpress.building import workflow
 from aotpress.config import read_config
 from aotpress.store import open_store
-
-NARROW = """
-pipeline = "StableDiffusionPipeline"
-examples = [{ prompt = "a" }]
-
-[random]
-requires_safety_checker = false
-scheduler = { class = "DDIMScheduler", steps_offset = 1, clip_sample = false }
-tokenizer = { class = "ByteTokenizer", model_max_length = 8 }
-vae = { class = "AutoencoderKL", block_out_channels = [32] }
-text_encoder = { class = "CLIPTextModel", vocab_size = 258, hidden_size = 16, num_hidden_layers = 1 }
-
-[random.unet]
-class = "UNet2DConditionModel"
-sample_size = 16
-block_out_channels = [32]
-down_block_types = ["DownBlock2D"]
-up_block_types = ["UpBlock2D"]
-layers_per_block = 1
-cross_attention_dim = 16
-"""
+from processes import SUPPORT
 
 
 def test_the_package_serves_a_size_and_a_batch_that_nobody_typed(hub, call, tmp_path, monkeypatch):
@@ -37,8 +17,7 @@ def test_the_package_serves_a_size_and_a_batch_that_nobody_typed(hub, call, tmp_
         return pipe("Snow", **options, generator=torch.Generator().manual_seed(0), output_type="latent")[0]
 
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "narrow.toml").write_text(NARROW)
-    (pipe := aotpress.from_config("narrow.toml")).save_pretrained("saved")
+    (pipe := aotpress.from_config(SUPPORT / "narrow-sd.toml")).save_pretrained("saved")
     hub.upload_folder("me/Tiny-SD", tmp_path / "saved")
 
     assert call("init", "https://huggingface.co/me/Tiny-SD")[:2] == (0, "tiny-sd.toml\n")

@@ -13,32 +13,23 @@ from aotpress.core import accuracy
 from aotpress.core.calls import Call
 from aotpress.sources.random_weights import random_module
 from aotpress.store import open_store
+from processes import SUPPORT
 from toys import DEVICE
 
 pytestmark = pytest.mark.models
 
-STABLE_DIFFUSION = """
-pipeline = "StableDiffusionPipeline"
+STABLE_DIFFUSION = f"""
+extends = "{SUPPORT / "narrow-sd.toml"}"
 dtype = "float32"
 examples = [
-    { prompt = "a", height = 16, width = 16, num_inference_steps = 2 },
-    { prompt = "a", height = 48, width = 48 },
+    {{ prompt = "a", height = 16, width = 16, num_inference_steps = 2 }},
+    {{ prompt = "a", height = 48, width = 48 }},
 ]
 
-[random]
-requires_safety_checker = false
-scheduler = { class = "DDIMScheduler", steps_offset = 1, clip_sample = false }
-tokenizer = { class = "ByteTokenizer", model_max_length = 8 }
-vae = { class = "AutoencoderKL", block_out_channels = [32] }
-text_encoder = { class = "CLIPTextModel", vocab_size = 258, hidden_size = 16, num_hidden_layers = 1 }
-
 [random.unet]
-class = "UNet2DConditionModel"
 block_out_channels = [32, 32]
 down_block_types = ["DownBlock2D", "CrossAttnDownBlock2D"]
 up_block_types = ["CrossAttnUpBlock2D", "UpBlock2D"]
-layers_per_block = 1
-cross_attention_dim = 16
 """
 
 
