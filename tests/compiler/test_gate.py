@@ -39,6 +39,15 @@ def test_a_graph_that_computes_something_else_is_refused_and_nothing_is_publishe
     assert "forward" not in vars(model)
 
 
+def test_altered_weights_stay_parameters_and_so_cost_no_second_trace():
+    model, x = toys.stack().blocks[0].norm, toys.inputs()[0]
+    (record,) = capture({"": model}, [lambda: model(x)]).records
+    before = model.weight
+    with Probe("altered", record, alter_weights=True).weights():
+        assert (type(model.weight), model.weight.requires_grad) == (nn.Parameter, before.requires_grad)
+        assert not model.weight.equal(before)
+
+
 def test_the_manifest_shows_another_block_and_both_ends_of_the_range(toy_package):
     (graph,) = toy_package[1].graphs
     probes = {check.probe for check in graph.checks}

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.forward import original_forward
 from ..core.outputs import split_output
@@ -135,7 +135,13 @@ def _altered(weights: Sequence[Tensor]) -> list[Tensor]:
             altered[index] = _uniform(weight, 0, 0.5 / max(fan_in, 1) ** 0.5, index)
         elif (spent := spent + weight.nbytes) <= _ALTERED_BYTES:
             altered[index] = _jittered(weight, index)
-    return altered
+    return list(map(_of_the_same_kind, altered, weights))
+
+
+def _of_the_same_kind(tensor: Tensor, like: Tensor) -> Tensor:
+    """The guard would trace the module again for a weight that is no longer a parameter."""
+    is_new_parameter = tensor is not like and isinstance(like, nn.Parameter)
+    return nn.Parameter(tensor, like.requires_grad) if is_new_parameter else tensor
 
 
 def _is_real(tensor: Tensor) -> bool:
