@@ -145,6 +145,7 @@ class TracedModule:
         if not call.autocast:
             workarounds.keep_casts_to_half(self._exported.graph_module)
         add_value_checks(self._exported.graph_module, self.checks_values)
+        workarounds.drop_dead_code(self._exported.graph_module)
 
         fakes = [node.meta["val"] for node in self._exported.graph.find_nodes(op="placeholder")]
         self._fakes = dict(

@@ -16,6 +16,7 @@ from .passes.history import HALF_DTYPES
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _CASTS = (torch.ops.aten.to.dtype, torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout)
+_DTYPE_ASSERTION = torch.ops.aten._assert_tensor_metadata.default
 _SUBTRACTIONS = (torch.ops.aten.sub.Tensor, torch.ops.aten.subtract.Tensor)
 
 
@@ -45,6 +46,14 @@ def keep_casts_to_half(module: fx.GraphModule) -> None:
             kept.meta = dict(node.meta)
             for user in users:
                 user.replace_input_with(node, kept)
+    module.recompile()
+
+
+def drop_dead_code(module: fx.GraphModule) -> None:
+    """Export asserts the dtype before each cast, which keeps alive what a pass has made unnecessary."""
+    for node in module.graph.find_nodes(op="call_function", target=_DTYPE_ASSERTION):
+        module.graph.erase_node(node)
+    module.graph.eliminate_dead_code()
     module.recompile()
 
 

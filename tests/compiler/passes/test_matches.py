@@ -36,6 +36,7 @@ WIDE = {
 # Wan's block; and Fibo's refiner, plain and injection block, and the last two with masks.
 _FLUX = {
     "rotary_flip": [2, 2],
+    "fused_norm_rotary": [2, 2],
     "remove_dropout": [3, 0],
     "split_concat_matmul": [0, 1],
     "matmul_into_concat": [1, 0],
@@ -47,7 +48,8 @@ _QWEN = {
     "matmul_into_concat": [1, 0],
 }
 _WAN = {"fused_norm_rotary": [2], "remove_dropout": [3]}
-_FIBO = {"complex_rotary": [2] * 5, "fused_norm_rotary": [2] * 5}
+# Fibo is traced with a batch here, so of its gates only that of the cross-attention has one row.
+_FIBO = {"complex_rotary": [2] * 5, "fused_norm_rotary": [2] * 5, "tanh_once": [0, 0, 1, 0, 1]}
 MATCHES = {
     "tiny-flux": {
         "flux-dev": _FLUX | {"gelu_epilogue": [2, 1]},
@@ -85,6 +87,10 @@ def test_a_family_traced_for_zerogpu(monkeypatch, family):
         call = traceable(calls, dims)
         traced = TracedModule(records[0].module, call, dims, switched_on({}), SM120, (), attention)
         assert not any("// 128" in each for each in traced.signature().conditions)  # one tile will do
+        if family == "tiny-flux":  # the norms that the kernel has replaced are not computed as well
+            assert not traced._exported.graph.find_nodes(
+                op="call_function", target=torch.ops.aten.rms_norm.default
+            )
         return traced.matches
 
     monkeypatch.setattr(Pass, "is_half_on_gpu", staticmethod(lambda x: x.dtype == torch.bfloat16))

@@ -117,6 +117,55 @@ def test_only_a_true_rotation_of_an_unchanged_norm_is_fused(as_on_a_gpu, between
     assert ("rms_norm_rotary" in rewritten(rotate)) == fused
 
 
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(batch=st.integers(1, 2), lengths=st.lists(st.integers(1, 4), min_size=1, max_size=3))
+def test_norms_that_are_joined_and_then_rotated_by_channel(as_on_a_gpu, batch, lengths):
+    """As in FLUX. The tables are random, so the two channels of a pair have different angles."""
+    parts = [(torch.randn(batch, each, 3, 8), torch.randn(8)) for each in lengths]
+    tables = tuple(torch.randn(2, sum(lengths), 8))
+
+    def run():
+        normed = [F.rms_norm(x, (8,), weight, 1e-6) for x, weight in parts]
+        return apply_rotary_emb(torch.cat(normed, dim=1) if parts[1:] else normed[0], tables, sequence_dim=1)
+
+    assert rewritten(run).count("rms_norm_rotary") == 1
+
+
+NOT_A_ROTATED_NORM = {
+    "heads before tokens": lambda norm, x, tables: apply_rotary_emb(norm(x), tables),
+    "halves": lambda norm, x, tables: apply_rotary_emb(norm(x), tables, True, -2, sequence_dim=1),
+    "a part without a norm": lambda norm, x, tables: apply_rotary_emb(
+        torch.cat([norm(x[:, :1]), x[:, 1:]], dim=1), tables, sequence_dim=1
+    ),
+    "joined along the heads": lambda norm, x, tables: apply_rotary_emb(
+        torch.cat([norm(x), norm(x)], dim=2), tables, sequence_dim=1
+    ),
+    "another tensor turned": lambda norm, x, tables: (
+        norm(x) * tables[0][:, None] + turned(norm(-x)) * tables[1][:, None]
+    ).to(x.dtype),
+    "cast to another dtype": lambda norm, x, tables: (
+        (y := norm(x)) * tables[0][:, None] + turned(y) * tables[1][:, None]
+    ).to(torch.float64),
+}
+
+
+def turned(x):
+    real, imaginary = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([-imaginary, real], -1).flatten(3)
+
+
+@pytest.mark.parametrize("name", NOT_A_ROTATED_NORM)
+def test_what_only_looks_like_that_is_not_fused(as_on_a_gpu, name):
+    norm, x, tables = nn.RMSNorm(8, eps=1e-6), torch.randn(1, 3, 3, 8), tuple(torch.randn(2, 3, 8))
+    assert "rms_norm_rotary" not in rewritten(lambda: NOT_A_ROTATED_NORM[name](norm, x, tables))
+
+
+@pytest.mark.parametrize(("shape", "is_kept"), [((1, 8), True), ((1, 1, 8), True), ((1, 5, 8), False)])
+def test_a_gates_tanh_is_written_to_memory(as_on_a_gpu, shape, is_kept):
+    gate = torch.randn(shape).chunk(2, dim=-1)[1]
+    assert ("as_strided" in rewritten(lambda: gate.tanh())) == is_kept
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 def test_matmuls_that_are_joined_along_the_tokens(as_on_a_gpu, batch):
     layer, parts = nn.Linear(4, 6), [torch.randn(batch, tokens, 4) for tokens in (2, 3)]
@@ -225,6 +274,8 @@ def test_fp8_layers_share_their_input_and_stay_close(as_on_a_gpu, monkeypatch, n
     assert operations.names.count("amax") == (not fused)
     if fused:  # the kernel reads no float32 copy
         assert operations.firsts["quantize_fp8_per_token"][0].dtype == torch.bfloat16
+    else:  # or Inductor writes the tokens and their scales once for each layer
+        assert operations.names.count("as_strided") == 2
 
 
 @pytest.mark.parametrize(("architecture", "matmuls"), [("sm89", 1), ("sm90", 2), ("sm120", 2)])

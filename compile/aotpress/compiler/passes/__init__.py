@@ -23,6 +23,7 @@ PASSES = {
     "quantized_attention": "attention:QuantizedAttention",
     "channels_last": "channels_last:ChannelsLast",
     "remove_dropout": "dropout:RemoveDropout",
+    "tanh_once": "gates:TanhOnce",
     "fused_lora": "lora:FusedLora",
     "gelu_epilogue": "matmul:GeluEpilogue",
     "dequantize_int8": "int8:DequantizeInt8",

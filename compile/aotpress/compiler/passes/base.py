@@ -65,3 +65,8 @@ def same_sizes(shape: Sequence[int], other: Sequence[int]) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
     return statically_known_true(sym_eq(tuple(shape), tuple(other)))
+
+
+def realized(x: Tensor) -> Tensor:
+    """Inductor writes this to memory once. It would compute `x` again for each use."""
+    return x.as_strided(x.shape, x.stride())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...quantization.fp8 import Fp8
-from .base import Pass, PassContext, same_sizes
+from .base import Pass, PassContext, realized, same_sizes
 from .history import CASTS, RESHAPES, Op
 from .matmul import unflattened
 from .norm_rotary import RMS_NORMS
@@ -42,6 +42,8 @@ class _Fp8Pass(Pass):
 
 class Fp8Matmul(_Fp8Pass):
     """torchao's FP8 linear, on plain tensors. Layers with one input (q, k and v) share its quantisation."""
+
+    version = 2
 
     @cached_property
     def _inputs(self) -> dict[tuple[int, int, float], _Quantized]:
@@ -118,7 +120,7 @@ class FusedFp8Quantization(_Fp8Pass):
 def _quantize_per_token(x: Tensor, min_amax: float) -> tuple[Tensor, Tensor]:
     tokens, largest = x.reshape(-1, x.shape[-1]).float(), torch.finfo(torch.float8_e4m3fn).max
     scales = tokens.abs().amax(-1, keepdim=True).clamp(min=min_amax) / largest
-    return (tokens * scales.reciprocal()).clamp(-largest, largest).to(torch.float8_e4m3fn), scales
+    return realized((tokens * scales.reciprocal()).to(torch.float8_e4m3fn)), realized(scales)
 
 
 def _is_per_sample(value: Any, x: Tensor) -> bool:

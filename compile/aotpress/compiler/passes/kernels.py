@@ -12,17 +12,26 @@ from torch.library import triton_op, wrap_triton
 
 @triton_op("aotpress::rms_norm_rotary", mutates_args=())
 def rms_norm_rotary(
-    xs: list[Tensor], weights: list[Tensor], tables: list[Tensor], eps: list[float]
+    xs: list[Tensor],
+    weights: list[Tensor],
+    eps: list[float],
+    tables: list[Tensor],
+    sines: list[Tensor | None],
 ) -> Tensor:
-    """Applies an RMS norm and a rotary embedding to each stream, and concatenates them along the tokens."""
+    """Applies an RMS norm and a rotary embedding to each stream, and concatenates them along the tokens.
+
+    A table has the cosine of each channel. Without `sines`, it has the cosine and the sine of each pair.
+    """
     batch, _, heads, width = xs[0].shape
     joint = xs[0].new_empty(batch, sum(x.shape[1] for x in xs), heads, width)
     start, padded = 0, triton.next_power_of_2(heads)
-    for x, weight, table, epsilon in zip(xs, weights, tables, eps, strict=True):
+    for x, weight, epsilon, table, sine in zip(xs, weights, eps, tables, sines, strict=True):
+        turns = table.float().contiguous()
         wrap_triton(_rms_norm_rotary_kernel)[(batch * x.shape[1],)](
             x.contiguous(),
             weight.contiguous(),
-            table.float().contiguous(),
+            turns,
+            turns if sine is None else sine.float().contiguous(),
             joint,
             x.shape[1],
             joint.shape[1],
@@ -32,6 +41,7 @@ def rms_norm_rotary(
             WIDTH=width,
             NORMED=weight.shape[0],
             EPS=epsilon,
+            BY_PAIR=sine is None,
             num_warps=max(1, padded * width // 1024),
         )
         start += x.shape[1]
@@ -43,6 +53,7 @@ def _rms_norm_rotary_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     table: tl.tensor,
+    sines: tl.tensor,
     joint: tl.tensor,
     tokens: tl.tensor,
     joint_tokens: tl.tensor,
@@ -52,6 +63,7 @@ def _rms_norm_rotary_kernel(
     WIDTH: tl.constexpr,
     NORMED: tl.constexpr,
     EPS: tl.constexpr,
+    BY_PAIR: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     batch, token = (row // tokens).to(tl.int64), (row % tokens).to(tl.int64)
@@ -59,7 +71,11 @@ def _rms_norm_rotary_kernel(
     places, exists = head * WIDTH + column, head < HEADS
 
     values = tl.load(x + (batch * tokens + token) * HEADS * WIDTH + places, exists, other=0).to(tl.float32)
-    turns = tl.load(table + token * WIDTH + column)
+    cos, next_cos = _pairs(tl.load(table + token * WIDTH + column), 1, WIDTH)
+    if BY_PAIR:
+        sin, next_sin, next_cos = next_cos, next_cos, cos
+    else:
+        sin, next_sin = _pairs(tl.load(sines + token * WIDTH + column), 1, WIDTH)
     squares = tl.sum(values * values, axis=1, keep_dims=True)
     if NORMED == WIDTH:
         gains = tl.load(weight + column)
@@ -68,10 +84,16 @@ def _rms_norm_rotary_kernel(
         squares = tl.sum(squares, axis=0, keep_dims=True)
     values *= tl.rsqrt(squares / NORMED + EPS) * gains.to(tl.float32)
 
-    real, imaginary = tl.split(tl.reshape(values, (PADDED, WIDTH // 2, 2)))
-    cos, sin = tl.split(tl.reshape(turns, (1, WIDTH // 2, 2)))
-    rotated = tl.reshape(tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos), (PADDED, WIDTH))
-    tl.store(joint + (batch * joint_tokens + start + token) * HEADS * WIDTH + places, rotated, exists)
+    real, imaginary = _pairs(values, PADDED, WIDTH)
+    rotated = tl.join(real * cos - imaginary * sin, real * next_sin + imaginary * next_cos)
+    first = (batch * joint_tokens + start + token) * HEADS * WIDTH
+    tl.store(joint + first + places, tl.reshape(rotated, (PADDED, WIDTH)), exists)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _pairs(x: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """The even channels and the odd ones."""
+    return tl.split(tl.reshape(x, (ROWS, WIDTH // 2, 2)))
 
 
 @triton_op("aotpress::quantize_fp8_per_token", mutates_args=())

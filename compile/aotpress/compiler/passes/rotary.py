@@ -45,9 +45,14 @@ class RotaryFlip(Pass):
     """`stack([-imaginary, real], -1)` becomes a flip and a sign. Inductor fuses little across a `stack`."""
 
     def on_stack(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
-        negation = self.history.origin(tensors[0], "neg") if len(tensors) == 2 and dim == -1 else None
-        pairs = unbound_pairs(tensors[1], negation.args[0], self.history) if negation else None
+        pairs = turned_pairs(self.history, tensors, dim)
         return None if pairs is None else _rotate_half(pairs)
+
+
+def turned_pairs(history: History, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+    """The pairs (a, b), if `stack(tensors, dim)` makes (-b, a) of them."""
+    negation = history.origin(tensors[0], "neg") if len(tensors) == 2 and dim == -1 else None
+    return unbound_pairs(tensors[1], negation.args[0], history) if negation else None
 
 
 def unbound_pairs(real: Any, imaginary: Any, history: History) -> Tensor | None:
