@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+import zipfile
 
 import pytest
 
@@ -56,3 +57,11 @@ def test_on_an_older_system_it_is_stale_and_the_loader_says_why(toy_copy, toy_pa
     found = state_of(built, open_store(toy_copy).snapshot(), built.environment)
     assert found.status == "stale"
     assert cause in found.reason
+
+
+def test_a_binary_leaves_the_checks_of_its_inputs_to_the_guard(toy_package):
+    folder, package = toy_package
+    with zipfile.ZipFile(folder / next(iter(package.binaries))) as archive:
+        (source,) = (archive.read(name) for name in archive.namelist() if name.endswith("wrapper.cpp"))
+    assert b"::run_impl(" in source
+    assert b"check_input_0" not in source

@@ -20,6 +20,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ..core.accuracy import without_tf32
 from ..core.calls import Call
+from ..core.collector import without_collections
 from ..core.forward import forwards_replaced, original_forward
 from ..core.outputs import is_state, split_output
 from ..core.structure import Structure
@@ -33,7 +34,7 @@ from ..tracing.sizes import spelt_out, written
 from . import workarounds
 from .behaviour import Behaviour
 from .dynamic_shapes import AxisError, DimRef, DynamicDim
-from .inductor import generate
+from .inductor import generate, without_input_checks
 from .lora_inputs import example_inputs, lora_applied
 from .passes import Passes, applicable
 from .passes.base import PassContext
@@ -160,7 +161,7 @@ class TracedModule:
             options = {**self._passes[name].inductor_options, **options}
         if not self._environment.cuda:
             workarounds.require_cpu_dtypes(self._exported.graph)
-        with _tracing():
+        with _tracing(), without_input_checks():
             return generate(self._exported, file, self._environment, options)
 
     def signature(self) -> Signature:
@@ -367,6 +368,7 @@ def _tracing() -> Iterator[None]:
 
     with (
         torch.no_grad(),
+        without_collections(),  # they would take an eighth of the time
         without_tf32(),
         mock.patch.object(torch._C, "_select_conv_backend", choose_freely),
     ):

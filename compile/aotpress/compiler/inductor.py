@@ -22,6 +22,7 @@ from torch._inductor import cpp_builder, cpu_vec_isa
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen.cpp_utils import cexpr
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.package.package import package_aoti
@@ -187,6 +188,17 @@ def descriptors_in_cpp() -> AbstractContextManager[Any]:
             write(wrapper, descriptor)
 
     return mock.patch.object(CppWrapperGpu, "generate_tma_descriptor", written_in_cpp)
+
+
+def without_input_checks() -> AbstractContextManager[Any]:
+    """They take 60 lines of C++ for each weight, and run only for debugging. The guard has its own."""
+    write = CppWrapperCpu.generate_input_output_runtime_checks
+
+    def written_for_no_input(wrapper: CppWrapperCpu) -> None:
+        with mock.patch.object(V.graph, "graph_inputs", {}):
+            write(wrapper)
+
+    return mock.patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", written_for_no_input)
 
 
 @contextmanager
