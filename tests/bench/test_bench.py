@@ -2,11 +2,13 @@ import json
 
 import pytest
 
+from aotpress import sources
 from aotpress.bench import run
 from aotpress.bench.contenders import config_for
 from aotpress.config import read_config
 from aotpress.core import timing
 from aotpress.events import Log
+from aotpress.sources import arguments
 from processes import cli, printed_json
 
 
@@ -43,6 +45,13 @@ def test_a_whole_request_by_part_with_the_vae_compiled(built, call, capsys):
         assert {"text_encoder", "vae.encode", "transformer", "vae.decode"} <= row["request_parts"].keys()
         assert 0 < sum(row["request_parts"].values()) < row["request_seconds"]
     assert ours["request_speedup"] == eager["request_seconds"] / ours["request_seconds"]
+
+
+def test_a_requests_input_picture_is_made_before_the_clock_starts(monkeypatch):
+    config = read_config("tiny-wan")
+    request = sources.prepare(config, Log("tiny-wan", print)).load("cpu").request(1)
+    monkeypatch.delattr(arguments, "drawing")
+    assert request().frames.any()
 
 
 @pytest.mark.parametrize("base", ["flux-dev", "flux-dev-fp8", "flux-kontext", "tiny-flux"])

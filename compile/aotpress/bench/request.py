@@ -27,14 +27,14 @@ class Request(NamedTuple):
 
 
 def time_requests(
-    model: Any, run: Callable[[], object], names: list[str], switch: Callable[[str], object]
+    model: Any, prepare: Callable[[], Callable[[], object]], names: list[str], switch: Callable[[str], object]
 ) -> dict[str, Request]:
-    """For each contender, its median request. They take turns."""
+    """For each contender, its median request. They take turns, and `prepare` is not timed."""
     turns: dict[str, list[Request]] = {name: [] for name in names}
     for _ in range(_MAX_TURNS):
         for name, found in turns.items():
             switch(name)
-            found.append(_timed(model, run))
+            found.append(_timed(model, prepare()))
         if sum(each.seconds for found in turns.values() for each in found) > _ENOUGH_SECONDS * len(names):
             break
     return {name: sorted(found, key=attrgetter("seconds"))[len(found) // 2] for name, found in turns.items()}

@@ -282,7 +282,7 @@ class Benchmark:
             swap(state.weights)
             first = seconds(lambda: contender.attach(setup)) + seconds(self.step)
             if self._request:
-                self._warm_up(self._request)
+                self._warm_up(self._request())
         if not clock.exists():
             clock.write_text(str(first if name.startswith("torch.compile") else built))
         state.result.first_call_seconds = first

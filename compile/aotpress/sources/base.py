@@ -29,8 +29,8 @@ class SampledWorkload(Workload, Protocol):
     def sample(self) -> Sample | None:
         """A full run for people to look at, from the same seed each time."""
 
-    def request(self, steps: int) -> object:
-        """The first example with this many steps, for the benchmark."""
+    def request(self, steps: int) -> Callable[[], object]:
+        """The first example with this many steps, for the benchmark. Its inputs are made already."""
 
 
 class ModelSource(Protocol):

@@ -153,8 +153,8 @@ class GuidedWorkload:
     def sample(self) -> Sample:
         return Sample([self.model(**self.config.examples[0])])
 
-    def request(self, steps: int) -> object:
-        return self.model(**self.config.examples[0] | {"steps": steps})
+    def request(self, steps: int) -> Callable[[], object]:
+        return partial(self.model, **self.config.examples[0] | {"steps": steps})
 
 
 def _read_adm(shape: Adm, file: Path) -> AdmUNet:

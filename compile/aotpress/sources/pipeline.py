@@ -152,10 +152,13 @@ class PipelineWorkload:
         output = self._run(self.config.examples[0], {"output_type": "np"}, SEED)
         return Sample.of(output, (self.config.video or Video()).fps)
 
-    def request(self, steps: int) -> object:
-        return self._run(self.config.examples[0], {"num_inference_steps": steps}, SEED)
+    def request(self, steps: int) -> Callable[[], object]:
+        return self._call(self.config.examples[0], {"num_inference_steps": steps}, SEED)
 
     def _run(self, example: Arguments, overrides: Arguments, seed: int) -> Any:
+        return self._call(example, overrides, seed)()
+
+    def _call(self, example: Arguments, overrides: Arguments, seed: int) -> Callable[[], Any]:
         torch.manual_seed(seed)  # not every draw goes through the generator
         pipe = self.model
         given = arguments(example, self.config, pipe.device, getattr(pipe, "vae_scale_factor_temporal", 1))
@@ -166,7 +169,7 @@ class PipelineWorkload:
             elif 0 < given.get("strength", 1) < 1:  # the pipeline runs only this share of its steps
                 ours["num_inference_steps"] = math.ceil(ours["num_inference_steps"] / given["strength"])
         accepted = inspect.signature(pipe.__call__).parameters
-        return pipe(**given | {name: value for name, value in ours.items() if name in accepted})
+        return partial(pipe, **given | {name: value for name, value in ours.items() if name in accepted})
 
     def _can_skip_decoding(self) -> bool:
         return hasattr(self.model, "vae") and not any(

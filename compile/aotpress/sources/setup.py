@@ -84,14 +84,18 @@ class ModuleWorkload:
     def sample(self) -> Sample | None:
         return Sample.of(self._run(self.config.examples[0], SEED), (self.config.video or Video()).fps)
 
-    def request(self, steps: int) -> object:
-        return [self._run(self.config.examples[0], SEED) for _ in range(steps)]
+    def request(self, steps: int) -> Callable[[], object]:
+        calls = [self._call(self.config.examples[0], SEED) for _ in range(steps)]
+        return lambda: [call() for call in calls]
 
     def _run(self, example: Arguments, seed: int) -> object:
+        return self._call(example, seed)()
+
+    def _call(self, example: Arguments, seed: int) -> Callable[[], object]:
         torch.manual_seed(seed)
         device = next((each.device for each in self.model.parameters()), "cpu")
-        with torch.no_grad():
-            return self.model(**arguments(example, self.config, device))
+        given = arguments(example, self.config, device)
+        return torch.no_grad()(lambda: self.model(**given))
 
 
 def _dtype_of(model: Any, config: Config) -> str:
