@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from aotpress.compiler.passes import kernels
 from aotpress.events import Log
 from aotpress.selftest import checks
 from fake_hub import READER
+from interpreter import interpret
 
 
 def test_it_compiles_loads_commits_and_says_what_it_could_not_check(hub, call):
@@ -29,10 +31,16 @@ def test_what_fails_beforehand_costs_no_gpu_call_and_no_commit(hub, call, monkey
         assert cause in report
 
 
+@pytest.mark.parametrize("check", [checks._rms_norm_rotary, checks._add_lora, checks._fp8_quantization])
+def test_the_checks_of_the_passes_kernels_hold_in_tritons_interpreter(monkeypatch, check):
+    interpret(monkeypatch, kernels)
+    torch.manual_seed(0)
+    assert check().startswith("error ")
+
+
 @pytest.mark.cuda
 def test_each_check_notices_a_wrong_result(monkeypatch):
     from aotpress.compiler.attention import kernel
-    from aotpress.compiler.passes import kernels
     from aotpress.serving.guard import Guard
 
     def spoil(owner, name, change):

@@ -21,6 +21,20 @@ def interpret(monkeypatch, module):
             tl, name, lambda x, axis=None, combine=combine, **how: tl.reduce(x, axis, combine, **how)
         )
     monkeypatch.setattr(interpreter, "_convert_float", _converted)
+    dot = interpreter.InterpreterBuilder.create_dot
+    monkeypatch.setattr(
+        interpreter.InterpreterBuilder,
+        "create_dot",
+        lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest),
+    )
+
+
+def _widened(operand):
+    """It would multiply the bits of bfloat16 as integers."""
+    if operand.dtype != tl.bfloat16:
+        return operand
+    values = _converted(operand.data, tl.bfloat16, tl.float32, None).view("float32")
+    return interpreter.TensorHandle(values, tl.float32)
 
 
 def _int(end):

@@ -100,11 +100,13 @@ def _rms_norm_rotary() -> str:
     from ..compiler.passes.kernels import rms_norm_rotary  # needs Triton, which only a GPU's torch brings
 
     x, weight = _noise(2, 77, 24, 128), 1 + _noise(128) / 4
-    turns = torch.polar(torch.ones(77, 64, device="cuda"), _noise(77, 64).float())
+    turns = torch.polar(torch.ones(77, 64, device=x.device), _noise(77, 64).float())
     normed = F.rms_norm(x.float(), (128,), weight.float(), 1e-6)
     expected = torch.view_as_real(torch.view_as_complex(normed.unflatten(-1, (64, 2))) * turns[:, None])
-    actual = rms_norm_rotary([x], [weight], [torch.view_as_real(turns).flatten(1)], [1e-6])
-    return _compared(actual, expected.flatten(3), _BFLOAT16_BOUND)
+    by_pair = torch.view_as_real(turns).flatten(1)
+    cos, sin = (each.repeat_interleave(2, dim=1) for each in (turns.real, turns.imag))
+    actual = rms_norm_rotary([x, x], [weight, weight], [1e-6, 1e-6], [by_pair, cos], [None, sin])
+    return _compared(actual, expected.flatten(3).repeat(1, 2, 1, 1), _BFLOAT16_BOUND)
 
 
 def _add_lora() -> str:
@@ -159,7 +161,7 @@ def _quantized_attention(environment: Environment) -> str:
 
 
 def _noise(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+    return torch.randn(shape, device=detect().device, dtype=torch.bfloat16)
 
 
 def _compared(actual: Tensor, expected: Tensor, bound: float) -> str:
