@@ -20,8 +20,7 @@ from aotpress.events import Log
 from aotpress.store import open_store
 from fake_disk import FakeDisk, SpaceEnded
 from fake_zerogpu import DAILY_SECONDS, SECONDS_AT_ONCE
-
-SM120 = Environment(torch="2.11.0", cuda="13.0", architecture="sm120", hardware="RTX PRO 6000")
+from sm120 import SM120
 
 
 @pytest.fixture

@@ -5,8 +5,14 @@ import json
 import pytest
 import torch
 
+import sm120
+from aotpress import sources
 from aotpress.building import workflow
-from aotpress.config import read_config
+from aotpress.compiler.capture import capture
+from aotpress.compiler.precision import quantized
+from aotpress.compiler.targets import find_targets
+from aotpress.config import parse_config, read_config
+from aotpress.events import Log
 from aotpress.sources.random_weights import make
 from aotpress.store import open_store
 from processes import SUPPORT, printed_json, python
@@ -40,7 +46,7 @@ NARROW = {
         [random]
         vae = {{ {VAE} }}
         text_encoder = {{ {QWEN3} }}
-        transformer = {{ dim = 128, n_heads = 1, n_kv_heads = 1, n_layers = 2, n_refiner_layers = 1, cap_feat_dim = 32 }}
+        transformer = {{ dim = 384, n_heads = 3, n_kv_heads = 3, n_layers = 2, n_refiner_layers = 1, cap_feat_dim = 32 }}
     """,
     "flux2-klein": f"""
         examples = [
@@ -110,6 +116,28 @@ def test_it_builds_with_loras_and_serves_another_call(name, tmp_path):
     trip = printed_json(python(SUPPORT / "round_trip.py", *arguments, HF_HUB_OFFLINE=1))
     assert trip["compiled_calls"] > trip["eager_calls"] == 0
     assert trip["maxdiff"] <= 1 < trip["contrast"]
+
+
+@pytest.mark.parametrize(
+    ("name", "matmuls"),
+    {
+        "qwen-image-edit-2511": {("transformer_blocks", 10)},
+        "z-image-turbo": {("noise_refiner", 7), ("context_refiner", 0), ("layers", 7)},
+        "flux2-klein": {("transformer_blocks", 12), ("single_transformer_blocks", 2)},
+        "ltx2": {("transformer_blocks", 10)},
+    }.items(),
+)
+def test_its_fp8_twin_exports_with_the_layers_that_it_names(name, matmuls, monkeypatch):
+    config = parse_config(f"extends = '{name}-fp8'\n{NARROW[name]}", "narrow").randomised()
+    workload = sources.prepare(config, Log("narrow", print)).load("cpu")
+    groups = capture(find_targets(workload.model, config.targets), workload.examples(seed=1)).groups.values()
+    with quantized(workload.model, config, restore=False):
+        found = set()
+        for group in groups:
+            traced = sm120.traced(monkeypatch, group, config)
+            assert traced.signature().axes
+            found |= {(path.split(".")[1], traced.matches.get("fp8_matmul", 0)) for path in group.paths}
+    assert found == matmuls
 
 
 @pytest.mark.parametrize(

@@ -4,23 +4,18 @@ import pytest
 import torch
 
 import aotpress
+import sm120
 import toys
 from aotpress import sources
 from aotpress.building import workflow
 from aotpress.compiler.capture import capture
-from aotpress.compiler.dynamic_shapes import dynamic_dims, traceable
-from aotpress.compiler.export import TracedModule
 from aotpress.compiler.passes import switched_on
-from aotpress.compiler.passes.base import Pass
 from aotpress.compiler.precision import quantized
 from aotpress.compiler.targets import find_targets
 from aotpress.config import parse_config, read_config
-from aotpress.environment import Environment
 from aotpress.events import Log
 from aotpress.store import open_store
 from processes import SUPPORT, printed_json, python
-
-SM120 = Environment(torch="2.11.0", cuda="13.0", architecture="sm120", hardware="RTX PRO 6000")
 
 # Ten heads of the real width: the kernels and the split matmul take nothing narrower than 1,024.
 _HEADS = "num_attention_heads = 10, attention_head_dim = 128"
@@ -78,14 +73,8 @@ def by_pass(graphs):
 
 @pytest.mark.parametrize("family", MATCHES)
 def test_a_family_traced_for_zerogpu(monkeypatch, family):
-    """Tracing runs no kernel, so a CPU can do it."""
-
     def matches(group, attention=()):
-        records = list(group.first.values())
-        calls = [record.call for record in records]
-        dims = dynamic_dims(calls, config.axes, unread=())
-        call = traceable(calls, dims)
-        traced = TracedModule(records[0].module, call, dims, switched_on({}), SM120, (), attention)
+        traced = sm120.traced(monkeypatch, group, config, attention)
         assert not any("// 128" in each for each in traced.signature().conditions)  # one tile will do
         if family == "tiny-flux":  # the norms that the kernel has replaced are not computed as well
             assert not traced._exported.graph.find_nodes(
@@ -93,7 +82,6 @@ def test_a_family_traced_for_zerogpu(monkeypatch, family):
             )
         return traced.matches
 
-    monkeypatch.setattr(Pass, "is_half_on_gpu", staticmethod(lambda x: x.dtype == torch.bfloat16))
     text = f"extends = '{family}'\ndtype = 'bf16'\nrandom.transformer = {WIDE[family]}"
     config = parse_config(text, "wide")
     workload = sources.prepare(config, Log("wide", print)).load("cpu")
