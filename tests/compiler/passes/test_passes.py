@@ -220,6 +220,20 @@ def test_a_matmul_with_a_concatenation(as_on_a_gpu):
     assert "add" not in rewritten(lambda: layer(torch.cat(parts, dim=1).mul_(2)))
 
 
+FIRST_ARGUMENT_BY_NAME = {
+    "cat": (lambda x: F.linear(torch.cat(tensors=[x, x], dim=-1), torch.eye(4, 2048)), "add"),
+    "neg": (lambda x: torch.stack([torch.neg(input=(ab := x.T.unbind(-1))[1]), ab[0]], -1), "flip"),
+    "unbind": (lambda x: torch.stack([-(ab := torch.unbind(input=x.T, dim=-1))[1], ab[0]], -1), "stack"),
+    "view_as_complex": (lambda x: (z := torch.view_as_complex(input=x.view(-1, 2))) * z, "flip"),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_ARGUMENT_BY_NAME)
+def test_a_call_that_names_its_first_argument(as_on_a_gpu, name):
+    (function, operation), x = FIRST_ARGUMENT_BY_NAME[name], torch.randn(2, 1024)
+    assert operation in rewritten(lambda: function(x))
+
+
 def test_gelu_joins_its_matmul_unless_that_was_changed(as_on_a_gpu):
     layer, x = nn.Linear(8, 8), torch.randn(2, 3, 8)
     # On a CPU the fused operation has the exact GELU, which differs in the fourth digit.

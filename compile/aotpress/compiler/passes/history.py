@@ -19,6 +19,7 @@ HALF_DTYPES = (torch.bfloat16, torch.float16)
 class Origin:
     name: str
     args: Sequence[Any]
+    """They start with `input` or `tensors`, also if the call has named it."""
     kwargs: Mapping[str, Any]
     index: int
     """Among the operation's results."""
@@ -41,12 +42,12 @@ class History:
     def record(
         self, result: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
     ) -> None:
+        kwargs = dict(kwargs or {})
+        args = args or [kwargs.pop(key) for key in ("input", "tensors") if key in kwargs]
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         for index, each in enumerate(result if isinstance(result, tuple) else [result]):
             if isinstance(each, Tensor) and not any(map(Tensor.is_inference, tensors := [each, *inputs])):
-                self._origins[id(each), name] = Origin(
-                    name, args, kwargs or {}, index, tensors, _versions(tensors)
-                )
+                self._origins[id(each), name] = Origin(name, args, kwargs, index, tensors, _versions(tensors))
 
     def origin(self, tensor: Any, name: str) -> Origin | None:
         """The call of `name` that made `tensor`, if nothing has been changed in place since."""
@@ -56,7 +57,7 @@ class History:
     def before(self, tensor: Any, names: Collection[str], exact: bool = False) -> Any:
         """`tensor` before any operations among `names`. With `exact`, none that round."""
         for origin in filter(None, (self.origin(tensor, name) for name in names)):
-            source = origin.args[0] if origin.args else origin.kwargs["input"]
+            source = origin.args[0]
             is_cast = origin.name in CASTS and {source.dtype, tensor.dtype} <= {torch.float32, *HALF_DTYPES}
             keeps_values = source.dtype == tensor.dtype or (is_cast and not (exact and tensor.itemsize < 4))
             if source.device == tensor.device and keeps_values:

@@ -114,7 +114,7 @@ class FusedNormRotary(GpuPass):
     def _is_turned(self, turned: Tensor, x: Tensor) -> bool:
         """Whether it has (-b, a) for each pair of channels (a, b) of `x`."""
         stack = self.history.origin(self.history.before(turned, RESHAPES), "stack")
-        pairs = turned_pairs(self.history, *stack.args, **stack.kwargs) if stack and stack.args else None
+        pairs = turned_pairs(self.history, *stack.args, **stack.kwargs) if stack else None
         is_of_x = self.history.before(pairs, RESHAPES) is self.history.before(x, RESHAPES)
         return is_of_x and same_sizes(turned.shape, x.shape)
 
