@@ -99,8 +99,7 @@ class ChannelsLast(GpuPass):
 
     def _moved(self, x: Tensor) -> Tensor:
         """With the channels as its last dim. At dynamic sizes, Inductor's loops follow the dims."""
-        if origin := self.history.origin(x, "cat"):
-            parts, dim, *_ = *origin.args, origin.kwargs.get("dim", 0)
-            if dim in range(2, x.ndim) and all(each.ndim == x.ndim for each in parts):
-                return torch.cat([each.movedim(1, -1) for each in parts], dim - 1)
+        parts, dim = self.history.concatenated(x)
+        if dim in range(2, x.ndim):
+            return torch.cat([each.movedim(1, -1) for each in parts], dim - 1)
         return x.movedim(1, -1)

@@ -64,6 +64,14 @@ class History:
                 return self.before(source, names, exact)
         return tensor
 
+    def concatenated(self, tensor: Tensor) -> tuple[Sequence[Tensor], int]:
+        """The parts that `cat` joined to make `tensor`, if any, and its `dim` as the call gave it."""
+        if origin := self.origin(tensor, "cat"):
+            parts, dim, *_ = *origin.args, origin.kwargs.get("dim", 0)
+            if all(part.ndim == tensor.ndim for part in parts):  # `cat` skips an empty vector
+                return parts, dim
+        return (), 0
+
     def match(self, pattern: Any, value: Any) -> dict[str, Any] | None:
         """The pattern's variables. It looks through casts, whose rounding Inductor leaves out as well."""
         variables: dict[str, Any] = {}

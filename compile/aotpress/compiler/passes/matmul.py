@@ -58,10 +58,7 @@ class SplitConcatMatmul(GpuPass):
 
     def _parts(self, x: Tensor) -> Sequence[Tensor]:
         """The tensors that were concatenated along the channels to make `x`, if each is wide and aligned."""
-        origin = self.history.origin(x, "cat")
-        if not (origin and self.is_half_on_gpu(x)):
-            return ()
-        parts, dim, *_ = *origin.args, origin.kwargs.get("dim")
+        parts, dim = self.history.concatenated(x)
         fits = (
             part.dtype == x.dtype
             and isinstance(width := part.shape[-1], int)
@@ -69,7 +66,7 @@ class SplitConcatMatmul(GpuPass):
             and width % 16 == 0
             for part in parts
         )
-        return parts if dim in (-1, x.ndim - 1) and all(fits) else ()
+        return parts if self.is_half_on_gpu(x) and dim in (-1, x.ndim - 1) and all(fits) else ()
 
 
 class MatmulIntoConcat(GpuPass):

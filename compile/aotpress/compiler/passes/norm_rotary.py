@@ -49,7 +49,8 @@ class FusedNormRotary(GpuPass):
             and self._is_turned(found["turned"], x)
         ):
             return None
-        parts = self._joined_tokens(x)
+        joined, dim = self.history.concatenated(x)
+        parts = joined if dim == 1 else [x]
         cos, sin = (
             each.reshape(tokens, head_dim).split([part.shape[1] for part in parts]) for each in tables
         )
@@ -117,14 +118,6 @@ class FusedNormRotary(GpuPass):
         pairs = turned_pairs(self.history, *stack.args, **stack.kwargs) if stack else None
         is_of_x = self.history.before(pairs, RESHAPES) is self.history.before(x, RESHAPES)
         return is_of_x and same_sizes(turned.shape, x.shape)
-
-    def _joined_tokens(self, x: Tensor) -> Sequence[Tensor]:
-        """The tensors that were concatenated along the tokens to make `x`, or else `x`."""
-        if origin := self.history.origin(x, "cat"):
-            parts, dim, *_ = *origin.args, origin.kwargs.get("dim"), None
-            if dim == 1 and all(each.ndim == x.ndim for each in parts):
-                return list(parts)
-        return [x]
 
     def _fused(self, streams: Sequence[_Stream]) -> Tensor:
         from .kernels import rms_norm_rotary  # needs Triton, which only a GPU's torch brings
