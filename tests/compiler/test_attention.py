@@ -1,14 +1,11 @@
 """8-bit attention: what the precision costs, and that the kernel computes it on each architecture."""
 
-import re
-import subprocess
 from functools import partial
 from unittest import mock
 
 import pytest
 import sympy
 import torch
-import triton
 import triton.language as tl
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -16,8 +13,6 @@ from torch import nn
 from torch._inductor import ir
 from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
 from torch.utils._sympy.functions import FloorDiv
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 import aotpress
 import toys
@@ -27,6 +22,7 @@ from aotpress.compiler.capture import capture
 from aotpress.compiler.inductor import descriptors_in_cpp
 from aotpress.compiler.probes import Probe
 from aotpress.environment import detect
+from cross_compile import assert_fits
 from interpreter import interpret
 
 ON_A_GPU = toys.DEVICE == "cuda"
@@ -155,7 +151,7 @@ def test_the_gate_notices_a_kernel_that_pairs_keys_with_other_values(run_kernel,
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize(("capability", "shared_kb"), [(89, 99), (90, 113), (120, 99)])
-def test_it_compiles_within_the_shared_memory_and_without_spills(capability, shared_kb, head_dim, tmp_path):
+def test_it_compiles_within_the_shared_memory_and_without_spills(capability, shared_kb, head_dim):
     """Hopper has 227 KB, for two programs."""
     types = dict.fromkeys(("q", "k", "v", "out"), "*bf16") | dict.fromkeys(("v8", "ones"), "*fp8e4nv")
     types |= dict.fromkeys(("mean", "gain", "scales"), "*fp32") | dict.fromkeys(("k8", "valid"), "*i8")
@@ -170,20 +166,7 @@ def test_it_compiles_within_the_shared_memory_and_without_spills(capability, sha
         (rounding._smoothing_kernel, {"num_warps": 8, "MASKED": True}, types),
         (rounding._quantize_kv_kernel, {"num_warps": 8, "MASKED": True}, types),
     ):
-        given = options | {"HEADS": 24, "HEAD_DIM": head_dim}
-        signature = {name: own_types.get(name, "constexpr") for name in function.arg_names}
-        constants = {name: given.pop(name) for name in function.arg_names if name in given}
-        aligned = {
-            (index,): [["tt.divisibility", 16]]
-            for index, each in enumerate(signature.values())
-            if "*" in each
-        }
-        source = ASTSource(function, signature, constants, aligned)
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), given)
-        (cubin := tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-        assert re.search(r"STACK:(\d+)", usage)[1] == "0", usage
-        assert compiled.metadata.shared <= shared_kb * 1024
+        assert_fits(function, own_types, options | {"HEADS": 24, "HEAD_DIM": head_dim}, capability, shared_kb)
 
 
 def test_a_descriptors_size_is_written_as_cpp():

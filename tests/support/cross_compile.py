@@ -1,0 +1,27 @@
+"""Triton's compiler for a GPU that is not there."""
+
+import re
+import subprocess
+import tempfile
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+
+def assert_fits(function, types, options, capability, shared_kb):
+    """That a kernel compiles within the shared memory and without spills. `options` has its constants too."""
+    signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+    constants = {name: value for name, value in options.items() if name in signature}
+    launch = {name: value for name, value in options.items() if name not in signature}
+    aligned = {
+        (index,): [["tt.divisibility", 16]] for index, each in enumerate(signature.values()) if "*" in each
+    }
+    source = ASTSource(function, signature, constants, aligned)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launch)
+    with tempfile.NamedTemporaryFile(buffering=0) as cubin:
+        cubin.write(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.check_output(command, text=True)
+    assert re.search(r"STACK:(\d+)", usage)[1] == "0", usage
+    assert compiled.metadata.shared <= shared_kb * 1024
