@@ -11,6 +11,7 @@ import diffusers
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import aotpress
 import toys
@@ -169,6 +170,26 @@ def test_a_wrapped_function_shows_its_operations(function):
         function(toys.inputs()[0])
     assert trace_of(Calls(function)).digest == trace_of(Calls(silu)).digest != trace_of(Calls(abs)).digest
     assert digest_for_a_gpu(function) == digest_for_a_gpu(silu)
+
+
+def gradient(x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(silu(silu(x)).mT.square().sum(), x)[0]
+
+
+def test_a_trace_with_autograd_is_the_same_from_the_cache_of_fake_tensors():
+    FakeTensorMode.cache_clear()
+    first, misses = digest_for_a_gpu(gradient), FakeTensorMode.cache_misses
+    assert (digest_for_a_gpu(gradient), FakeTensorMode.cache_misses) == (first, misses)
+    assert misses and first != digest_for_a_gpu(lambda x: gradient(x.mT))
+
+
+@pytest.mark.parametrize("before", [abs, gradient])
+def test_a_write_through_a_composite_operation_is_found_each_time(before):
+    for _ in range(2):
+        found = trace_of(Calls(lambda x: before(x) + torch.einsum("bij->bji", x).add_(1).sum()))
+        assert "in place" in found.failure
 
 
 def test_an_object_whose_dict_is_hidden_can_be_read():

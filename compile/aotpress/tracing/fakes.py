@@ -71,11 +71,13 @@ class _Claiming(FakeTensor):
 class Fakes(TorchFunctionMode):
     """Gives each torch function fake tensors for real ones, and notes the devices that they claim."""
 
-    def __init__(self, sizes: Sizes, device: str, log: ReadLog, on_factor: OnFactor) -> None:
+    def __init__(self, sizes: Sizes, device: str, log: ReadLog, on_factor: OnFactor, autograd: bool) -> None:
         super().__init__()
         self._on_factor = on_factor
         self.mode = FakeTensorMode(shape_env=sizes.shape_env)
-        self.mode.cache_enabled = False  # with symbolic sizes, an entry costs more than it saves
+        # It halves a trace with autograd, whose sizes are fixed. Without autograd, composite operations
+        # arrive whole, and the cache would forget that some of them return a view.
+        self.mode.cache_enabled = autograd
         self.weights: dict[int, int] = {}
         """From the id of a fake to the index of the read that found its real tensor."""
         self.inputs: dict[int, str] = {}

@@ -121,7 +121,7 @@ def trace(
         return tensor
 
     with _isolated(options):
-        fakes = Fakes(symbols, device, log, on_factor)
+        fakes = Fakes(symbols, device, log, on_factor, options.autograd)
         operations = OperationLog(fakes, symbols, expected.checksums if expected else None)
         tensors = {
             path: fakes.make(path, symbols.shape(spec), getattr(torch, spec.dtype), spec.device)
