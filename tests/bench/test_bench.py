@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from aotpress import sources
 from aotpress.bench import run
@@ -45,6 +46,22 @@ def test_a_whole_request_by_part_with_the_vae_compiled(built, call, capsys):
         assert {"text_encoder", "vae.encode", "transformer", "vae.decode"} <= row["request_parts"].keys()
         assert 0 < sum(row["request_parts"].values()) < row["request_seconds"]
     assert ours["request_speedup"] == eager["request_seconds"] / ours["request_seconds"]
+
+
+def test_torch_compile_has_all_its_graphs_before_a_request_is_timed():
+    """More of them than its usual limit of 8, and one that only the second request needs."""
+    state, shapes = {"is_first": True}, []
+
+    @torch.compile(backend=lambda graph, inputs: shapes.append(inputs[0].shape) or graph, dynamic=False)
+    def layer(x):
+        return x + 1
+
+    def request():
+        for width in range(2, 12 if state.pop("is_first", False) else 13):
+            layer(torch.ones(width))
+
+    run.CONTENDERS["torch.compile"].warm_up(None, request)
+    assert shapes == [(width,) for width in range(2, 13)]
 
 
 def test_a_requests_input_picture_is_made_before_the_clock_starts(monkeypatch):

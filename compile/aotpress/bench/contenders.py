@@ -21,7 +21,7 @@ from ..core.lora import lora_removed
 from ..environment import detect
 from ..errors import BuildError
 from ..events import Log
-from ..serving.guard import Guard
+from ..serving.guard import Guard, guard_of
 from ..serving.loader import load
 from ..serving.report import Report
 from ..sources.base import Workload
@@ -63,6 +63,10 @@ class Eager:
     def attach(self, setup: Setup) -> None:
         """What each process has to do."""
 
+    def warm_up(self, setup: Setup, request: Callable[[], object]) -> None:
+        """All that it does only in its first requests."""
+        request()
+
 
 class TorchCompile(Eager):
     """Regional compilation, as diffusers' `compile_repeated_blocks` does it."""
@@ -74,8 +78,7 @@ class TorchCompile(Eager):
             prepare_model_for_compiled_hotswap(
                 nn.ModuleList(setup.targets.values()), target_rank=setup.lora_rank, check_compiled="ignore"
             )
-        counts = torch._dynamo.utils.counters["stats"]  # the only evidence that it did not fall back
-        before = counts["unique_graphs"]
+        before = _graph_count()
         for module in setup.targets.values():
             module.compile(dynamic=bool(setup.config.axes))
         for module in setup.auxiliary.values():
@@ -83,10 +86,23 @@ class TorchCompile(Eager):
                 weight.data = weight.data.contiguous(
                     memory_format=_CHANNELS_LAST.get(weight.ndim, torch.contiguous_format)
                 )
-            module.compile()
+            module.compile(dynamic=False)
         setup.step()
-        if counts["unique_graphs"] == before:
+        if _graph_count() == before:
             raise BuildError("torch.compile compiled nothing.")
+
+    def warm_up(self, setup: Setup, request: Callable[[], object]) -> None:
+        """A VAE with a cache is compiled layer by layer, and a later request may still bring new graphs."""
+        before = None
+        with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+            while before != _graph_count():
+                before = _graph_count()
+                request()
+
+
+def _graph_count() -> int:
+    """The only evidence of what `torch.compile` has done."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 @dataclass
@@ -136,6 +152,12 @@ class Aotpress(Eager):
     def attach(self, setup: Setup) -> None:
         # Strict, so that what is timed did run compiled.
         load(setup.workload.model, setup.source or setup.folder, name=setup.config.name, strict=True)
+
+    def warm_up(self, setup: Setup, request: Callable[[], object]) -> None:
+        """`strict` does not cover auxiliary modules, so their calls are counted."""
+        request()
+        if (guard := guard_of(next(iter(setup.targets.values())))) and guard.report.reasons:
+            raise BuildError(guard.report.reasons[0])
 
 
 class Fallback(Eager):

@@ -7,7 +7,7 @@ import shutil
 import statistics
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +28,6 @@ from ..core.forward import PATCHED
 from ..core.modules import components
 from ..core.timing import milliseconds, seconds
 from ..environment import detect
-from ..errors import BuildError
 from ..events import Log
 from ..format.manifest import digest
 from ..quantization import names_for, scheme
@@ -282,7 +281,7 @@ class Benchmark:
             swap(state.weights)
             first = seconds(lambda: contender.attach(setup)) + seconds(self.step)
             if self._request:
-                self._warm_up(self._request())
+                contender.warm_up(setup, self._request())
         if not clock.exists():
             clock.write_text(str(first if name.startswith("torch.compile") else built))
         state.result.first_call_seconds = first
@@ -294,13 +293,6 @@ class Benchmark:
         state.scalings = self._lora.scalings() if self._lora else {}
         for module in self._targets.values():
             state.patches[module] = {key: value for key, value in vars(module).items() if key in _PATCHES}
-
-    def _warm_up(self, request: Callable[[], object]) -> None:
-        """`strict` does not cover auxiliary modules, so their calls are counted."""
-        request()
-        guard = guard_of(next(iter(self._targets.values())))
-        if guard and guard.candidates and guard.report.reasons:
-            raise BuildError(guard.report.reasons[0])
 
     def _own_components(self, config: Config) -> dict[str, nn.Module]:
         """Copies of those that have auxiliary modules, in the contender's dtype."""
