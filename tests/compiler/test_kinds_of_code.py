@@ -117,6 +117,23 @@ def test_an_integer_that_is_a_size_follows_its_axis_and_an_index_stays_a_constan
             model(*make(20)[:-1], Other())
 
 
+@pytest.mark.cuda
+def test_a_custom_operation_and_an_integer_that_is_a_size_on_a_gpu(tmp_path):
+    @torch.library.custom_op("kinds::attend", mutates_args=())
+    def attend(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        return (q @ k.mT).softmax(-1) @ k
+
+    attend.register_fake(lambda q, k: torch.empty_like(q))
+
+    def make(size, prefix=None):
+        return torch.randn(size, 8, device="cuda"), prefix or size - 3
+
+    model = Function(lambda x, prefix: attend(x.sin(), x[:prefix].cos()) * 2)
+    (graph,) = published(model, make, (8, 40), tmp_path).graphs
+    assert graph.custom_operations == ("kinds::attend",)
+    assert served(model, [make(20), make(33, prefix=7)], tmp_path) == 2
+
+
 def test_an_argument_that_refers_to_itself_is_refused():
     (cache := Cache()).store([cache, cache])
     with pytest.raises(GuardError, match="`cache` refers to itself"):
