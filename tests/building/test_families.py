@@ -70,6 +70,7 @@ def test_qwens_package_also_serves_the_edit_pipeline(built, tmp_path):
     assert report.compiled_calls == 4
 
 
+@pytest.mark.models
 def test_a_whole_qwen_from_a_saved_folder_is_guarded_to_the_sizes_it_saw(tmp_path):
     pipe = aotpress.from_config("tiny-qwen")
     pipe.save_pretrained(tmp_path / "saved")
@@ -121,6 +122,7 @@ def test_a_videos_frames_are_aligned_and_its_picture_is_padded():
     assert (picture[:, 72:712] == np.asarray(drawing(640, 480))).all()
 
 
+@pytest.mark.models
 def test_a_block_that_does_not_compile_whole_is_compiled_in_parts(tmp_path, monkeypatch):
     original = BriaFibo2Attention.forward
 

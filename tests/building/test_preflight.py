@@ -2,6 +2,7 @@
 
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -61,15 +62,19 @@ def zerogpu(hub, monkeypatch):
     return FakeDisk(hub, monkeypatch)
 
 
-def test_every_shipped_config_in_one_run_stays_within_a_spaces_disk(run, zerogpu):
+def test_every_shipped_config_in_one_run_stays_within_a_spaces_disk(run, zerogpu, monkeypatch):
     configs = list(map(read_config, shipped()))
+    monkeypatch.setattr(preflight, "_room", room := mock.Mock(wraps=preflight._room))
     requests = run(*configs)
     assert [each for each in requests if isinstance(each, str)] == []
     print(f"peak {zerogpu.peak / 1e9:.1f} GB, of {zerogpu.downloaded / 1e9:.1f} GB that were downloaded")
     assert 125e9 < zerogpu.peak < 150e9 < zerogpu.downloaded / 2
-    for each in configs:
-        if (weights := preflight.measure(each, Log(each.name, print)).weights / 1e9) > 10:
-            assert each.gpu.weights_gb == pytest.approx(weights, abs=1), each.name
+    measured = {config.name: needs.weights / 1e9 for (config, _, needs), _ in room.call_args_list}
+    large = {name: weights for name, weights in measured.items() if weights > 10}
+    assert {each.name: each.gpu.weights_gb for each in configs if each.name in large} == pytest.approx(
+        large, abs=1
+    )
+    assert {"flux-dev", "ltx2-fp8"} < large.keys()
 
 
 def test_going_by_the_filesystem_alone_would_end_the_space(run, zerogpu, monkeypatch):

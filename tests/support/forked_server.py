@@ -2,8 +2,11 @@
 
 import multiprocessing
 import os
+import time
+from types import SimpleNamespace
 
 from huggingface_hub import constants
+from huggingface_hub.utils import _http
 
 import copies
 from aotpress.errors import Error
@@ -29,6 +32,7 @@ _CONTEXT.set_forkserver_preload(
 def hurry():
     """The same steps, with shorter pauses between them."""
     requests._PAUSES = (0.01,) * len(requests._PAUSES)
+    _http.time = SimpleNamespace(sleep=lambda seconds: time.sleep(seconds / 100))
     follower.POLL_SECONDS = history._DELAY_SECONDS = 0.05
     store_cache._RETRY_SECONDS = job_watch._RETRY_SECONDS = 0.2
 

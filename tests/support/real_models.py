@@ -18,21 +18,19 @@ _SHARD_BYTES = 10**10
 
 def put_on(hub, config):
     if config.guided:
-        _put(
-            hub, config.guided.backbone, *_component(config.random.get("backbone", {"class": "SiglipModel"}))
-        )
+        backbone = config.random.get("backbone", {"class": "SiglipModel"})
+        _put(hub, config.guided.backbone, lambda: _component(backbone))
     if config.guided and config.guided.adm:
-        _put(hub, config.model, {}, {config.guided.adm.file: _ADM_BYTES})
+        _put(hub, config.model, lambda: ({}, {config.guided.adm.file: _ADM_BYTES}))
     elif config.model:
-        _put(
-            hub,
-            config.model,
-            *_pipeline(config.pipeline or "DDPMPipeline", config.at_full_size().random or _DDPM),
-        )
+        name = config.pipeline or "DDPMPipeline"
+        _put(hub, config.model, lambda: _pipeline(name, config.at_full_size().random or _DDPM))
 
 
-def _put(hub, repo, files, sizes):
+def _put(hub, repo, contents):
+    """Configs share repos, and making a repo's contents is slow."""
     if repo not in hub.repos:
+        files, sizes = contents()
         hub.commit(repo, files | {path: f"{repo}/{path}".encode() for path in sizes})
         hub.sizes |= {(repo, path): size for path, size in sizes.items()}
 

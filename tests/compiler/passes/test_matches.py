@@ -108,13 +108,8 @@ def test_the_counts_are_in_the_manifest_and_the_log(built):
     assert "rotary_flip 2, " in (store / package.folder / "build.log").read_text()
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param("tiny-qwen", id="complex rotary"),
-        pytest.param("tiny-wan", id="int8", marks=pytest.mark.models),
-    ],
-)
+@pytest.mark.models
+@pytest.mark.parametrize("family", ["tiny-qwen", "tiny-wan"], ids=["complex rotary", "int8"])
 def test_with_every_pass_switched_off_a_config_builds_and_matches_eager(tmp_path, family):
     (file := tmp_path / "plain.toml").write_text(
         f"extends = '{family}'\npasses = false\nlora = false\nauxiliary = []"
