@@ -21,8 +21,8 @@ from ..core.lora import lora_removed
 from ..environment import detect
 from ..errors import BuildError
 from ..events import Log
-from ..serving.guard import Guard, guard_of
-from ..serving.loader import load
+from ..serving.guard import Guard
+from ..serving.loader import load, report
 from ..serving.report import Report
 from ..sources.base import Workload
 from ..store import Location
@@ -156,17 +156,17 @@ class Aotpress(Eager):
     def warm_up(self, setup: Setup, request: Callable[[], object]) -> None:
         """`strict` does not cover auxiliary modules, so their calls are counted."""
         request()
-        if (guard := guard_of(next(iter(setup.targets.values())))) and guard.report.reasons:
-            raise BuildError(guard.report.reasons[0])
+        if reasons := report(setup.workload.model).reasons:
+            raise BuildError(reasons[0])
 
 
 class Fallback(Eager):
     """What a patched block does with a call that no graph serves."""
 
     def attach(self, setup: Setup) -> None:
-        report = Report()
+        shared = Report()
         for path, module in setup.targets.items():
-            Guard(module, path, [], report, strict=False).install()
+            Guard(module, path, [], shared, strict=False).install()
 
 
 FP8, FAST = "-fp8", "-fast"
