@@ -22,7 +22,7 @@ from aotpress.compiler.capture import capture
 from aotpress.compiler.inductor import descriptors_in_cpp
 from aotpress.compiler.probes import Probe
 from aotpress.environment import detect
-from cross_compile import assert_fits
+from cross_compile import assert_fits, assert_launches_fit
 from interpreter import interpret
 
 ON_A_GPU = toys.DEVICE == "cuda"
@@ -153,20 +153,18 @@ def test_the_gate_notices_a_kernel_that_pairs_keys_with_other_values(run_kernel,
 @pytest.mark.parametrize(("capability", "shared_kb"), [(89, 99), (90, 113), (120, 99)])
 def test_it_compiles_within_the_shared_memory_and_without_spills(capability, shared_kb, head_dim):
     """Hopper has 227 KB, for two programs."""
-    types = dict.fromkeys(("q", "k", "v", "out"), "*bf16") | dict.fromkeys(("v8", "ones"), "*fp8e4nv")
-    types |= dict.fromkeys(("mean", "gain", "scales"), "*fp32") | dict.fromkeys(("k8", "valid"), "*i8")
-    types |= {"queries": "i32", "keys": "i32", "sampled": "*i64"}
+    types = dict.fromkeys(("q", "out"), "*bf16") | dict.fromkeys(("v8", "ones"), "*fp8e4nv")
+    types |= dict.fromkeys(("gain", "scales"), "*fp32") | {"k8": "*i8", "queries": "i32", "keys": "i32"}
     described = {
         name: f"tensordesc<{types[name][1:]}{list(shape)}>"
         for name, shape in kernel.tile_shapes(head_dim).items()
         if kernel.launch_options(capability)["TMA"]
     }
-    for function, options, own_types in (
-        (kernel._attention_kernel, kernel.launch_options(capability) | {"SCALE": 0.1}, types | described),
-        (rounding._smoothing_kernel, {"num_warps": 8, "MASKED": True}, types),
-        (rounding._quantize_kv_kernel, {"num_warps": 8, "MASKED": True}, types),
-    ):
-        assert_fits(function, own_types, options | {"HEADS": 24, "HEAD_DIM": head_dim}, capability, shared_kb)
+    options = kernel.launch_options(capability) | {"SCALE": 0.1, "HEADS": 24, "HEAD_DIM": head_dim}
+    assert_fits(kernel._attention_kernel, types | described, options, capability, shared_kb)
+    x = torch.empty(1, 256, 24, head_dim, dtype=torch.bfloat16)
+    with assert_launches_fit(rounding, capability, shared_kb):
+        rounding.rounded(x, x, x, valid=torch.ones(1, 256, dtype=torch.bool))
 
 
 def test_a_descriptors_size_is_written_as_cpp():

@@ -3,10 +3,14 @@
 import re
 import subprocess
 import tempfile
+from contextlib import contextmanager
+from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime import Autotuner
+from triton.runtime.jit import mangle_type
 
 
 def assert_fits(function, types, options, capability, shared_kb):
@@ -25,3 +29,19 @@ def assert_fits(function, types, options, capability, shared_kb):
         usage = subprocess.check_output(command, text=True)
     assert re.search(r"STACK:(\d+)", usage)[1] == "0", usage
     assert compiled.metadata.shared <= shared_kb * 1024
+
+
+@contextmanager
+def assert_launches_fit(module, capability, shared_kb):
+    """That each kernel which `module` launches meanwhile fits, in each setting of its autotuner."""
+    with mock.patch.object(module, "wrap_triton") as wrap_triton:
+        yield
+    wrap_triton.assert_called()
+    launches = wrap_triton.return_value.__getitem__.return_value.call_args_list
+    for wrapped, (values, options) in zip(wrap_triton.call_args_list, launches, strict=True):
+        (kernel,), settings = wrapped.args, [{}]
+        if isinstance(kernel, Autotuner):
+            kernel, settings = kernel.fn, [each.all_kwargs() for each in kernel.configs]
+        types = dict(zip(kernel.arg_names, map(mangle_type, values), strict=False))
+        for setting in settings:
+            assert_fits(kernel, types, options | setting, capability, shared_kb)

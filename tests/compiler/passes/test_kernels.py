@@ -1,15 +1,12 @@
 """The passes' kernels compile for ZeroGPU as their operations launch them, at the widths of large models."""
 
-from unittest import mock
-
 import pytest
 import torch
-from triton.runtime import Autotuner
-from triton.runtime.jit import mangle_type
 
 from aotpress.compiler.passes import kernels
-from cross_compile import assert_fits
+from cross_compile import assert_launches_fit
 
+SM120 = {"capability": 120, "shared_kb": 99}
 TOKENS = 4
 
 
@@ -17,35 +14,24 @@ def bf16(*shape):
     return torch.empty(shape, dtype=torch.bfloat16)
 
 
-def assert_fits_sm120(operation, *arguments):
-    """Takes the kernel's launch from a call of `operation`, and checks each setting of an autotuner."""
-    with mock.patch.object(kernels, "wrap_triton") as wrap_triton:
-        operation(*arguments)
-    (kernel,) = wrap_triton.call_args.args
-    values, options = wrap_triton.return_value.__getitem__.return_value.call_args
-    settings = [{}]
-    if isinstance(kernel, Autotuner):
-        kernel, settings = kernel.fn, [each.all_kwargs() for each in kernel.configs]
-    types = dict(zip(kernel.arg_names, map(mangle_type, values), strict=False))
-    for setting in settings:
-        assert_fits(kernel, types, options | setting, capability=120, shared_kb=99)
-
-
 @pytest.mark.parametrize("by_pair", [True, False])
 @pytest.mark.parametrize(("heads", "normed"), [(24, 128), (40, 5120)])
 def test_norm_and_rotary(heads, normed, by_pair):
     x, table = bf16(1, TOKENS, heads, 128), torch.empty(TOKENS, 128)
     sines = None if by_pair else table
-    assert_fits_sm120(kernels.rms_norm_rotary, [x], [bf16(normed)], [1e-6], [table], [sines])
+    with assert_launches_fit(kernels, **SM120):
+        kernels.rms_norm_rotary([x], [bf16(normed)], [1e-6], [table], [sines])
 
 
 @pytest.mark.parametrize("prologue", ["", "gelu", "swiglu", "layer_norm", "rms_norm"])
 def test_fp8_quantization(prologue):
     x, gain, shift = bf16(TOKENS, 12288), bf16(1, 12288), bf16(1, 12288)
-    assert_fits_sm120(kernels.quantize_fp8_per_token, x, 1e-12, prologue, gain, shift, 1e-6)
+    with assert_launches_fit(kernels, **SM120):
+        kernels.quantize_fp8_per_token(x, 1e-12, prologue, gain, shift, 1e-6)
 
 
 @pytest.mark.parametrize("gelu", [True, False])
 def test_adding_a_lora(gelu):
     y, low_rank, up = bf16(TOKENS, 3072), bf16(TOKENS, 64), bf16(3072, 64)
-    assert_fits_sm120(kernels.add_lora, y, low_rank, torch.ones(64), up, gelu)
+    with assert_launches_fit(kernels, **SM120):
+        kernels.add_lora(y, low_rank, torch.ones(64), up, gelu)
