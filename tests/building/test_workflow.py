@@ -170,9 +170,10 @@ def test_a_wait_for_a_rate_limit_can_be_cancelled(config, executor, hub, admitte
 
 
 def test_a_rebuild_that_has_lost_a_fusion_says_so(run, config, executor, hub):
-    def build_with(**matches):
+    def build_with(version=1, **matches):
         graphs = tuple(each.model_copy(update={"matches": matches}) for each in executor.built.graphs)
-        executor.built = executor.built.model_copy(update={"graphs": graphs})
+        passes = {"rotary_flip": 1, "gelu_epilogue": version}
+        executor.built = executor.built.model_copy(update={"graphs": graphs, "passes": passes})
         folder = run(config(), force=True)[0].manifest.folder
         return [
             line for line in hub.files(REPO)[f"{folder}/build.log"].decode().splitlines() if "warning" in line
@@ -182,3 +183,7 @@ def test_a_rebuild_that_has_lost_a_fusion_says_so(run, config, executor, hub):
     (warning,) = build_with(rotary_flip=0, gelu_epilogue=2)
     assert "Block: the pass rotary_flip matched 0 time(s), and 2 in the published package" in warning
     assert build_with(rotary_flip=0) == []  # a pass that is switched off has lost nothing
+
+    assert build_with(rotary_flip=2, gelu_epilogue=1) == []
+    assert build_with(version=2, rotary_flip=1, gelu_epilogue=1) == []  # the newer pass may have taken it
+    assert len(build_with(version=3, rotary_flip=0, gelu_epilogue=0)) == 2  # but not without a match
