@@ -128,12 +128,15 @@ def _fp8_quantization() -> str:
         ("rms_norm", gain): F.rms_norm(x.float(), (3072,), gain.float(), 1e-6),
     }
     results = [quantize_fp8_per_token(x, 1e-12, *arguments, eps=1e-6) for arguments in cases]
+    results.append(
+        quantize_fp8_per_token(x[13:, 1024:], 1e-12, "", above=x[:13, 1024:], left=x[:, :1024])  # in parts
+    )
     actual = torch.stack([rows.float() * scales for rows, scales in results])
-    return _compared(actual, torch.stack([*cases.values()]), _FP8_BOUND)
+    return _compared(actual, torch.stack([*cases.values(), x.float()]), _FP8_BOUND)
 
 
 def _fp8_matmul(environment: Environment) -> str:
-    """Of a concatenation, as in FLUX's single blocks, where each part meets a slice of the weight."""
+    """Of a concatenation, as in FLUX.2's single blocks, where each part meets a slice of the weight."""
     require_support({"": "fp8"}, environment)
     layer = nn.Linear(3072, 1024, device="cuda", dtype=torch.bfloat16)
     parts = [_noise(256, 1024), _noise(256, 2048)]

@@ -30,6 +30,11 @@ def test_fp8_quantization(prologue):
         kernels.quantize_fp8_per_token(x, 1e-12, prologue, gain, shift, 1e-6)
 
 
+def test_fp8_quantization_of_concatenations():
+    with assert_launches_fit(kernels, **SM120):
+        kernels.quantize_fp8_per_token(bf16(TOKENS, 12288), 1e-12, "gelu", left=bf16(TOKENS, 3072))
+
+
 @pytest.mark.parametrize("gelu", [True, False])
 def test_adding_a_lora(gelu):
     y, low_rank, up = bf16(TOKENS, 3072), bf16(TOKENS, 64), bf16(3072, 64)

@@ -33,7 +33,6 @@ _FLUX = {
     "rotary_flip": [2, 2],
     "fused_norm_rotary": [2, 2],
     "remove_dropout": [3, 0],
-    "split_concat_matmul": [0, 1],
     "matmul_into_concat": [1, 0],
 }
 _QWEN = {
@@ -47,8 +46,8 @@ _WAN = {"fused_norm_rotary": [2], "remove_dropout": [3]}
 _FIBO = {"complex_rotary": [2] * 5, "fused_norm_rotary": [2] * 5, "tanh_once": [0, 0, 1, 0, 1]}
 MATCHES = {
     "tiny-flux": {
-        "flux-dev": _FLUX | {"gelu_epilogue": [2, 1]},
-        "flux-dev-fp8": _FLUX | {"fp8_matmul": [12, 6], "fused_fp8_quantization": [6, 3]},
+        "flux-dev": _FLUX | {"gelu_epilogue": [2, 1], "split_concat_matmul": [0, 1]},
+        "flux-dev-fp8": _FLUX | {"fp8_matmul": [12, 5], "fused_fp8_quantization": [6, 2]},
     },
     "tiny-qwen": {
         "qwen-image": _QWEN | {"gelu_epilogue": [2, 2]},

@@ -292,6 +292,60 @@ def test_fp8_layers_share_their_input_and_stay_close(as_on_a_gpu, monkeypatch, n
         assert operations.names.count("as_strided") == 2
 
 
+def through_fp8(make_input, width, **switches):
+    """The operations of an FP8 layer on that input, given that its result stays close."""
+    layer = nn.Linear(width, 64).bfloat16()
+    with torch.no_grad():
+        expected = layer(make_input())
+        quantize({"": layer}, {"": "fp8"})
+        with Operations() as operations, manager(**switches) as passes:
+            actual = layer(make_input())
+    assert ((actual - expected).norm(dim=-1) <= 0.1 * expected.norm(dim=-1)).all()  # each token
+    return operations, passes.matches
+
+
+@pytest.mark.parametrize("left_scale", [0.1, 10])
+@pytest.mark.parametrize("name", BEFORE_FP8)
+def test_fp8_channels_are_joined_as_they_are_quantised(as_on_a_gpu, name, left_scale):
+    """As attention's and the MLP's in FLUX's single block. Either side may have a token's largest value."""
+    torch.manual_seed(0)
+    x, vectors, left = (torch.randn(shape).bfloat16() for shape in [(2, 4, 48), (4, 48), (2, 4, 1024)])
+    before, fused = BEFORE_FP8[name]
+
+    def joined():
+        right = before(x, vectors)
+        return torch.cat([left[:, : right.shape[1]] * left_scale, right], dim=2)
+
+    operations, matches = through_fp8(joined, 1072)
+    assert (matches["fused_fp8_quantization"], matches["fp8_matmul"]) == (fused, 1)
+    if fused:
+        assert operations.firsts["quantize_fp8_per_token"][0].shape[1] == 48
+
+
+@pytest.mark.parametrize(
+    ("switches", "right_width", "matmuls"),
+    [({}, 1024, 1), ({}, 16384, 2), ({"fused_fp8_quantization": False}, 1024, 2)],
+)
+def test_or_else_the_matmul_is_split(as_on_a_gpu, switches, right_width, matmuls):
+    torch.manual_seed(0)
+    left, right = (torch.randn(1, 2, width).bfloat16() for width in (1024, right_width))
+    _, matches = through_fp8(
+        lambda: torch.cat([left, F.gelu(right, approximate="tanh")], dim=-1), 1024 + right_width, **switches
+    )
+    assert matches["fp8_matmul"] == matmuls
+
+
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(batch=st.integers(1, 2), lengths=st.lists(st.integers(1, 3), min_size=2, max_size=3))
+def test_two_streams_of_one_sample_are_joined_as_they_are_normed(as_on_a_gpu, batch, lengths):
+    torch.manual_seed(0)
+    parts = [torch.randn(batch, tokens, 1040).bfloat16() for tokens in lengths]
+    gain, shift = torch.randn(2, batch, 1, 1040).bfloat16()
+    operations, _ = through_fp8(lambda: F.layer_norm(torch.cat(parts, dim=1), (1040,)) * gain + shift, 1040)
+    (read,) = operations.firsts["quantize_fp8_per_token"]
+    assert len(read) == (lengths[1] if (batch, len(lengths)) == (1, 2) else batch * sum(lengths))
+
+
 @pytest.mark.parametrize(("architecture", "matmuls"), [("sm89", 1), ("sm90", 2), ("sm120", 2)])
 def test_fp8_weights_are_sliced_only_where_the_kernel_reads_strides(
     as_on_a_gpu, monkeypatch, architecture, matmuls

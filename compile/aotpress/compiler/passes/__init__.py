@@ -27,9 +27,9 @@ PASSES = {
     "fused_lora": "lora:FusedLora",
     "gelu_epilogue": "matmul:GeluEpilogue",
     "dequantize_int8": "int8:DequantizeInt8",
+    "fused_fp8_quantization": "fp8:FusedFp8Quantization",
     "split_concat_matmul": "matmul:SplitConcatMatmul",
     "fp8_matmul": "fp8:Fp8Matmul",
-    "fused_fp8_quantization": "fp8:FusedFp8Quantization",
     "matmul_into_concat": "matmul:MatmulIntoConcat",
 }
 """From a pass's name to `module:Class` in this package. An operation is offered to them in this order."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -77,32 +78,64 @@ class FusedFp8Quantization(_Fp8Pass):
     The kernel reads a wide token once. Inductor would read it again for each sum and each maximum.
     """
 
-    version = 2
+    version = 3
+    uncounted = ("linear",)
+
+    def on_linear(self, x: Tensor, weight: Any = None, bias: Tensor | None = None) -> Tensor | None:
+        """Where the kernel joins the channels, one matmul is faster than `split_concat_matmul`'s two."""
+        if not (Fp8.owns(weight) and self._sides(x)):
+            return None
+        matrix = self.dispatch("linear_slice", x, weight, slice(0, x.shape[-1]), bias)
+        return None if matrix is None else unflattened(matrix, x, self.history)
 
     def on_quantize_per_token(self, x: Tensor, min_amax: float) -> tuple[Tensor, Tensor] | None:
-        width = x.shape[-1]
-        if not (self.is_half_on_gpu(x) and isinstance(width, int) and width in _FUSED_WIDTHS):
+        left, right = self._sides(x) or (None, x)
+        if not (self._fits(x) and (source := self._source(right))):
             return None
-        is_written = bool(self.history.origin(x, "lora_gelu"))  # its GELU is in that kernel already
-        prologue, found = ("", {}) if is_written else self._prologue(x)
-        attention = self.history.origin(self.history.before(x, _VIEWS), "scaled_dot_product_attention")
-        if not (prologue or is_written or attention):
-            return None  # Inductor can fuse the quantisation with whatever else made `x`
         from .kernels import quantize_fp8_per_token  # needs Triton, which only a GPU's torch brings
 
+        prologue, found = source
         if "weight" in found:
             found["gain"] = found["weight"].float() * found.get("gain", 1)
         vectors = torch.broadcast_tensors(*(found[name] for name in ("gain", "shift") if name in found))
+        above, below = self._streams(found["x"]) or (None, found["x"])
         quantized: tuple[Tensor, Tensor] = quantize_fp8_per_token(
-            found.get("x", x).reshape(-1, width),
+            _matrix(below),
             min_amax,
             prologue,
-            *(each.reshape(-1, width) for each in vectors),
+            *map(_matrix, vectors),
             eps=found.get("eps", 0.0),
+            above=None if above is None else _matrix(above),
+            left=None if left is None else _matrix(left),
         )
         return quantized
 
-    def _prologue(self, x: Tensor) -> tuple[str, dict[str, Any]]:
+    def _fits(self, x: Tensor) -> bool:
+        return self.is_half_on_gpu(x) and isinstance(x.shape[-1], int) and x.shape[-1] in _FUSED_WIDTHS
+
+    def _source(self, x: Tensor) -> tuple[str, dict[str, Any]] | None:
+        """The prologue and its variables. Inductor can fuse the quantisation with whatever else made `x`."""
+        if self.history.origin(x, "lora_gelu"):  # its GELU is in that kernel already
+            return "", {"x": x}
+        attention = self.history.origin(self.history.before(x, _VIEWS), "scaled_dot_product_attention")
+        return ("", {"x": x}) if attention else self._prologue(x)
+
+    def _sides(self, x: Tensor) -> Sequence[Tensor]:
+        """The two parts of its channels, such as attention's and an MLP's, if the kernel makes the second."""
+        parts = self._two_parts(x, x.ndim - 1)
+        fits = parts and self._fits(x) and parts[0].shape[-1] % 16 == 0 and self._source(parts[1])
+        return parts if fits else ()
+
+    def _streams(self, x: Tensor) -> Sequence[Tensor]:
+        """The two parts of one sample's tokens, such as the text's and the image's."""
+        return self._two_parts(x, 1) if x.ndim == 3 and same_sizes(x.shape[:1], (1,)) else ()
+
+    def _two_parts(self, x: Tensor, dim: int) -> Sequence[Tensor]:
+        parts, along = self.history.concatenated(x)
+        fits = along in (dim, dim - x.ndim) and [part.dtype for part in parts] == [x.dtype] * 2
+        return parts if fits else ()
+
+    def _prologue(self, x: Tensor) -> tuple[str, dict[str, Any]] | None:
         """Its name and variables, if the kernel computes exactly what made `x`."""
         for name, pattern in _PROLOGUES:
             if not (found := self.history.match(pattern, x)) or not same_sizes(found["x"].shape, x.shape):
@@ -114,11 +147,15 @@ class FusedFp8Quantization(_Fp8Pass):
                 and isinstance(found.get("eps", 0.0), float)
             ):
                 return name, found
-        return "", {}
+        return None
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
 
 
 def _quantize_per_token(x: Tensor, min_amax: float) -> tuple[Tensor, Tensor]:
-    tokens, largest = x.reshape(-1, x.shape[-1]).float(), torch.finfo(torch.float8_e4m3fn).max
+    tokens, largest = _matrix(x).float(), torch.finfo(torch.float8_e4m3fn).max
     scales = tokens.abs().amax(-1, keepdim=True).clamp(min=min_amax) / largest
     return realized((tokens * scales.reciprocal()).to(torch.float8_e4m3fn)), realized(scales)
 

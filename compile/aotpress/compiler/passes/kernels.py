@@ -104,23 +104,29 @@ def quantize_fp8_per_token(
     gain: Tensor | None = None,
     shift: Tensor | None = None,
     eps: float = 0.0,
+    above: Tensor | None = None,
+    left: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`x` in FP8 and each token's scale, after the prologue: `gelu`, `swiglu`, `layer_norm` or `rms_norm`.
 
-    `gain` and `shift` have one row for each sample. SwiGLU's gain has one for each token.
+    `gain` and `shift` have one row for each sample. SwiGLU's gain has one for each token. The tokens `above`
+    join `x` before the prologue, and the channels on the `left` join it afterwards.
     """
-    x, (count, width) = x.contiguous(), x.shape
-    rows = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    x, width = x.contiguous(), x.shape[1]
+    first_row, first_column = 0 if above is None else above.shape[0], 0 if left is None else left.shape[1]
+    count = first_row + x.shape[0]
+    rows = x.new_empty(count, first_column + width, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(count, 1, dtype=torch.float32)
     wrap_triton(_quantize_fp8_kernel)[(count,)](
         x,
-        x if gain is None else gain.contiguous(),
-        x if shift is None else shift.contiguous(),
+        *(x if each is None else each.contiguous() for each in (gain, shift, above, left)),
         rows,
         scales,
         count if gain is None else count * width // gain.numel(),
+        first_row,
+        FIRST_COLUMN=first_column,
         WIDTH=width,
-        PADDED=triton.next_power_of_2(width),
+        PADDED=triton.next_power_of_2(first_column + width),
         FLOOR=floor,
         PROLOGUE=prologue,
         EPS=eps,
@@ -134,18 +140,23 @@ def _quantize_fp8_kernel(
     x: tl.tensor,
     gain: tl.tensor,
     shift: tl.tensor,
+    above: tl.tensor,
+    left: tl.tensor,
     rows: tl.tensor,
     scales: tl.tensor,
     tokens: tl.tensor,
+    first_row: tl.tensor,
+    FIRST_COLUMN: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     FLOOR: tl.constexpr,
     PROLOGUE: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    exists = column < WIDTH
-    values = tl.load(x + row * WIDTH + column, exists, other=0, eviction_policy="evict_first").to(tl.float32)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED) - FIRST_COLUMN
+    exists = (column >= 0) & (column < WIDTH)
+    token = above + row * WIDTH if row < first_row else x + (row - first_row) * WIDTH
+    values = tl.load(token + column, exists, other=0, eviction_policy="evict_first").to(tl.float32)
     places = (tl.program_id(0) // tokens).to(tl.int64) * WIDTH + column
     if PROLOGUE == "layer_norm":
         values = tl.where(exists, values - tl.sum(values, axis=0) / WIDTH, 0)
@@ -158,8 +169,12 @@ def _quantize_fp8_kernel(
         values *= _sigmoid2(1.442695 * values) * up
     elif PROLOGUE == "gelu":
         values = _gelu(values)
+    if FIRST_COLUMN:  # each prologue leaves zeros there
+        values += tl.load(left + (row + 1) * FIRST_COLUMN + column, column < 0, other=0)
     scale = tl.maximum(tl.max(tl.abs(values), axis=0), FLOOR) / 448
-    tl.store(rows + row * WIDTH + column, values * (1 / scale), exists)
+    tl.store(
+        rows + row * (FIRST_COLUMN + WIDTH) + FIRST_COLUMN + column, values * (1 / scale), column < WIDTH
+    )
     tl.store(scales + row, scale)
 
 
