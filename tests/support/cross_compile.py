@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import triton
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import Autotuner
@@ -43,5 +44,8 @@ def assert_launches_fit(module, capability, shared_kb):
         if isinstance(kernel, Autotuner):
             kernel, settings = kernel.fn, [each.all_kwargs() for each in kernel.configs]
         types = dict(zip(kernel.arg_names, map(mangle_type, values), strict=False))
+        absent = {name: None for name, value in zip(kernel.arg_names, values, strict=False) if value is None}
+        tensors = [id(value) for value in values if isinstance(value, Tensor)]
+        assert len(set(tensors)) == len(tensors), "Inductor may write a tensor once for each argument"
         for setting in settings:
-            assert_fits(kernel, types, options | setting, capability, shared_kb)
+            assert_fits(kernel, types, options | absent | setting, capability, shared_kb)

@@ -18,7 +18,7 @@ def bf16(*shape):
 @pytest.mark.parametrize(("heads", "normed"), [(24, 128), (40, 5120)])
 def test_norm_and_rotary(heads, normed, by_pair):
     x, table = bf16(1, TOKENS, heads, 128), torch.empty(TOKENS, 128)
-    sines = None if by_pair else table
+    sines = None if by_pair else table.clone()
     with assert_launches_fit(kernels, **SM120):
         kernels.rms_norm_rotary([x], [bf16(normed)], [1e-6], [table], [sines])
 
@@ -33,6 +33,7 @@ def test_fp8_quantization(prologue):
 def test_fp8_quantization_of_concatenations():
     with assert_launches_fit(kernels, **SM120):
         kernels.quantize_fp8_per_token(bf16(TOKENS, 12288), 1e-12, "gelu", left=bf16(TOKENS, 3072))
+        kernels.quantize_fp8_per_token(bf16(TOKENS, 3072), 1e-12, above=bf16(TOKENS, 3072))
 
 
 @pytest.mark.parametrize("gelu", [True, False])

@@ -39,14 +39,14 @@ def rounded(q: Tensor, k: Tensor, v: Tensor, valid: Tensor | None) -> Rounded:
     ones = v8.new_empty(batch * tiles * SUM_WIDTH.value, TILE.value)
     scales = gain.new_empty(slots * tiles * 2)
 
-    # Without a mask, a kernel is given k in its place, and does not read it.
-    sampled, mask = (k, k) if valid is None else (reference.sampled_keys(valid), valid.to(torch.int8))
-    options = {"HEADS": heads, "HEAD_DIM": head_dim, "MASKED": valid is not None, "num_warps": 8}
+    sampled = None if valid is None else reference.sampled_keys(valid).contiguous()
+    mask = None if valid is None else valid.to(torch.int8).contiguous()
+    options = {"HEADS": heads, "HEAD_DIM": head_dim, "num_warps": 8}
     wrap_triton(_smoothing_kernel)[(head_dim // _CHANNELS.value, slots)](
-        q, k, sampled.contiguous(), mean, gain, q.shape[1], keys, **options
+        q, k, sampled, mean, gain, q.shape[1], keys, **options
     )
     wrap_triton(_quantize_kv_kernel)[(tiles, slots)](
-        k, v, mask.contiguous(), mean, gain, k8, v8, ones, scales, keys, **options
+        k, v, mask, mean, gain, k8, v8, ones, scales, keys, **options
     )
     return Rounded(gain, k8, v8, ones, scales)
 
@@ -62,12 +62,12 @@ def _smoothing_kernel(
     keys: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    MASKED: tl.constexpr,
 ) -> None:
     slot, step = tl.program_id(1).to(tl.int64), tl.arange(0, _SAMPLES)[:, None].to(tl.int64)
     batch, head, column = slot // HEADS, slot % HEADS, tl.program_id(0) * _CHANNELS + tl.arange(0, _CHANNELS)
     query = batch * queries + step * queries // _SAMPLES
-    key = batch * keys + (tl.load(sampled + batch * _SAMPLES + step) if MASKED else step * keys // _SAMPLES)
+    key = batch * keys
+    key += step * keys // _SAMPLES if sampled is None else tl.load(sampled + batch * _SAMPLES + step)
     x = tl.load(q + (query * HEADS + head) * HEAD_DIM + column[None, :]).to(tl.float32)
     y = tl.load(k + (key * HEADS + head) * HEAD_DIM + column[None, :]).to(tl.float32)
 
@@ -92,7 +92,6 @@ def _quantize_kv_kernel(
     keys: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    MASKED: tl.constexpr,
 ) -> None:
     """One tile of one head. `ones` is zero for padding, so that the attention kernel needs no mask."""
     tiles, slot = tl.num_programs(0), tl.program_id(1).to(tl.int64)
@@ -101,7 +100,7 @@ def _quantize_kv_kernel(
     first = batch * keys + tl.program_id(0) * TILE
     start, count = (first * HEADS + head) * HEAD_DIM, keys - tl.program_id(0) * TILE
 
-    exists = _exists(valid + first, row, count, MASKED)
+    exists = _exists(valid, first, row, count)
     x = tl.load(k + start + row * HEADS * HEAD_DIM + column, exists, other=0).to(tl.float32)
     x -= for_each_row(mean + slot * HEAD_DIM, row, column)
     x = tl.where(exists, x * (1 / for_each_row(gain + slot * HEAD_DIM, row, column)), 0)
@@ -110,7 +109,7 @@ def _quantize_kv_kernel(
     tl.store(scales + 2 * tile, scale)
 
     key = (row & ~14) | ((row & 2) << 2) | ((row & 12) >> 1)  # in the order that `_as_operand` gives
-    exists = _exists(valid + first, key, count, MASKED)
+    exists = _exists(valid, first, key, count)
     x = tl.load(v + start + key * HEADS * HEAD_DIM + column, exists, other=0).to(tl.float32)
     factor = tl.div_rn(1.0, tl.maximum(tl.max(tl.abs(x)), MIN_AMAX)) * 448  # exact, since bfloat16 makes ties
     tl.store(v8 + tile * TILE * HEAD_DIM + column * TILE + row, (x * factor).to(tl.float8e4nv))
@@ -127,8 +126,8 @@ def for_each_row(vector: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.ten
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _exists(valid: tl.tensor, key: tl.tensor, count: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
-    return tl.load(valid + key, key < count, other=0) != 0 if MASKED else key < count
+def _exists(valid: tl.tensor, first: tl.tensor, key: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return key < count if valid is None else tl.load(valid + first + key, key < count, other=0) != 0
 
 
 @triton.jit  # type: ignore[untyped-decorator]

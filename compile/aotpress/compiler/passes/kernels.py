@@ -1,6 +1,7 @@
 """Triton kernels for fusions where Inductor's own reach only half of the memory bandwidth.
 
-They use no feature that is particular to one GPU architecture.
+They use no feature that is particular to one GPU architecture. A tensor that a kernel does not need is passed
+as None. Inductor would write another tensor once more for each place that it takes.
 """
 
 import torch
@@ -26,12 +27,11 @@ def rms_norm_rotary(
     joint = xs[0].new_empty(batch, sum(x.shape[1] for x in xs), heads, width)
     start, padded = 0, triton.next_power_of_2(heads)
     for x, weight, epsilon, table, sine in zip(xs, weights, eps, tables, sines, strict=True):
-        turns = table.float().contiguous()
         wrap_triton(_rms_norm_rotary_kernel)[(batch * x.shape[1],)](
             x.contiguous(),
             weight.contiguous(),
-            turns,
-            turns if sine is None else sine.float().contiguous(),
+            table.float().contiguous(),
+            None if sine is None else sine.float().contiguous(),
             joint,
             x.shape[1],
             joint.shape[1],
@@ -41,7 +41,6 @@ def rms_norm_rotary(
             WIDTH=width,
             NORMED=weight.shape[0],
             EPS=epsilon,
-            BY_PAIR=sine is None,
             num_warps=max(1, padded * width // 1024),
         )
         start += x.shape[1]
@@ -63,7 +62,6 @@ def _rms_norm_rotary_kernel(
     WIDTH: tl.constexpr,
     NORMED: tl.constexpr,
     EPS: tl.constexpr,
-    BY_PAIR: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     batch, token = (row // tokens).to(tl.int64), (row % tokens).to(tl.int64)
@@ -72,7 +70,7 @@ def _rms_norm_rotary_kernel(
 
     values = tl.load(x + (batch * tokens + token) * HEADS * WIDTH + places, exists, other=0).to(tl.float32)
     cos, next_cos = _pairs(tl.load(table + token * WIDTH + column), 1, WIDTH)
-    if BY_PAIR:
+    if sines is None:
         sin, next_sin, next_cos = next_cos, next_cos, cos
     else:
         sin, next_sin = _pairs(tl.load(sines + token * WIDTH + column), 1, WIDTH)
@@ -119,7 +117,7 @@ def quantize_fp8_per_token(
     scales = x.new_empty(count, 1, dtype=torch.float32)
     wrap_triton(_quantize_fp8_kernel)[(count,)](
         x,
-        *(x if each is None else each.contiguous() for each in (gain, shift, above, left)),
+        *(None if each is None else each.contiguous() for each in (gain, shift, above, left)),
         rows,
         scales,
         count if gain is None else count * width // gain.numel(),
@@ -155,7 +153,9 @@ def _quantize_fp8_kernel(
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED) - FIRST_COLUMN
     exists = (column >= 0) & (column < WIDTH)
-    token = above + row * WIDTH if row < first_row else x + (row - first_row) * WIDTH
+    token = x + (row - first_row) * WIDTH
+    if above is not None:
+        token = tl.where(row < first_row, above + row * WIDTH, token)
     values = tl.load(token + column, exists, other=0, eviction_policy="evict_first").to(tl.float32)
     places = (tl.program_id(0) // tokens).to(tl.int64) * WIDTH + column
     if PROLOGUE == "layer_norm":
@@ -169,7 +169,7 @@ def _quantize_fp8_kernel(
         values *= _sigmoid2(1.442695 * values) * up
     elif PROLOGUE == "gelu":
         values = _gelu(values)
-    if FIRST_COLUMN:  # each prologue leaves zeros there
+    if left is not None:  # each prologue leaves zeros there
         values += tl.load(left + (row + 1) * FIRST_COLUMN + column, column < 0, other=0)
     scale = tl.maximum(tl.max(tl.abs(values), axis=0), FLOOR) / 448
     tl.store(
