@@ -117,6 +117,24 @@ def test_an_integer_that_is_a_size_follows_its_axis_and_an_index_stays_a_constan
             model(*make(20)[:-1], Other())
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_gradient_of_a_convolution_whose_input_is_channels_last(tmp_path, device):
+    """oneDNN and cuDNN return it channels-last, and the kernels that export traces with do not."""
+
+    class Gradient(nn.Conv3d):
+        @torch.enable_grad()
+        def forward(self, x):
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(super().forward(x.sin().movedim(-1, 1)).square().sum(), x)[0]
+
+    def make(size):
+        return (torch.randn(2, size, size, size, 8, device=device),)
+
+    model = Gradient(8, 8, 3, padding=1, device=device).requires_grad_(False)
+    published(model, make, (6,), tmp_path)
+    assert served(model, [make(6)], tmp_path, atol=1e-2, rtol=0) == 1  # cuDNN rounds to TF32
+
+
 @pytest.mark.cuda
 def test_a_custom_operation_and_an_integer_that_is_a_size_on_a_gpu(tmp_path):
     @torch.library.custom_op("kinds::attend", mutates_args=())

@@ -161,6 +161,7 @@ class TracedModule:
             options = {**self._passes[name].inductor_options, **options}
         if not self._environment.cuda:
             workarounds.require_cpu_dtypes(self._exported.graph)
+        workarounds.forget_fake_results(self._shape_env)
         with _tracing(), without_input_checks():
             return generate(self._exported, file, self._environment, options)
 

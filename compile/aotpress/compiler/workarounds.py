@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.proxy import GraphAppendingTracer
 from torch.overrides import TorchFunctionMode
 
@@ -55,6 +57,15 @@ def drop_dead_code(module: fx.GraphModule) -> None:
         module.graph.erase_node(node)
     module.graph.eliminate_dead_code()
     module.recompile()
+
+
+def forget_fake_results(shape_env: ShapeEnv) -> None:
+    """Export traces with cuDNN and oneDNN switched off, and the caches of fake tensors keep the results.
+
+    Inductor would take their strides for those of the real kernels, and read a gradient in the wrong layout.
+    """
+    FakeTensorMode.cache_clear()
+    shape_env.fake_tensor_cache.clear()
 
 
 class EqualKeysAndValues(TorchFunctionMode):
