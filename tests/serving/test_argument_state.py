@@ -127,3 +127,9 @@ def test_an_auxiliary_module_is_kept_only_where_it_is_in_range_and_faster(tmp_pa
     assert (report.patched, report.eager_calls) == (["0", "2"], 1)
     with pytest.raises(aotpress.GuardError):
         model[0](shorter)
+
+
+def test_an_auxiliary_module_that_no_example_calls_is_named(tmp_path, caplog):
+    model, (x, _) = nn.Sequential(nn.Tanh(), nn.Sigmoid()), toys.inputs()
+    aotpress.publish(model, [lambda: model[0](x)], name="a", to=tmp_path, targets=["0"], auxiliary=["1"])
+    assert "never call the auxiliary module 1, so it stays eager" in caplog.text

@@ -43,6 +43,8 @@ def descend(
     modules, auxiliary = named_modules(workload.model), find_auxiliary(workload.model, config)
     main = traced.without(auxiliary)
     others = traced.without(main.paths)
+    for path in sorted(auxiliary.keys() - traced.paths):
+        log.warning(f"the examples never call the auxiliary module {path}, so it stays eager")
     if not (config.targets or config.axes):
         compiler.divisible = {path for path in main.paths if blocks_of(modules, path)}
     refused = refusals = compiler.start(main, modules, declared_axes)
