@@ -1,22 +1,26 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import aotpress
 from aotpress import sources
 from aotpress.bench import run
 from aotpress.bench.contenders import config_for
+from aotpress.building import package
 from aotpress.config import read_config
 from aotpress.core import timing
 from aotpress.events import Log
+from aotpress.format.manifest import Manifest
 from aotpress.sources import arguments
 from processes import cli, printed_json
 
+ONE_SMALL_TARGET = "extends = 'tiny-flux'\ntargets = ['transformer.norm_out']\naxes = {}\nlora = false"
+
 
 def test_the_benchmark_runs_the_real_peers(tmp_path):
-    (tmp_path / "mine.toml").write_text(
-        "extends = 'tiny-flux'\ntargets = ['transformer.norm_out']\naxes = {}\nlora = false"
-    )
+    (tmp_path / "mine.toml").write_text(ONE_SMALL_TARGET)
     rows = printed_json(
         cli("bench", tmp_path / "mine.toml", "--to", tmp_path, "--json", TORCHINDUCTOR_VEC_ISA_OK=0)
     )
@@ -46,6 +50,27 @@ def test_a_whole_request_by_part_with_the_vae_compiled(built, call, capsys):
         assert {"text_encoder", "vae.encode", "transformer", "vae.decode"} <= row["request_parts"].keys()
         assert 0 < sum(row["request_parts"].values()) < row["request_seconds"]
     assert ours["request_speedup"] == eager["request_seconds"] / ours["request_seconds"]
+
+
+def test_a_request_compiles_the_vae_that_only_the_twin_names(tmp_path, call, monkeypatch):
+    monkeypatch.setattr(package, "speedup", lambda graphs: 2.0)  # or it is left out where it is slower
+    (tmp_path / "mine.toml").write_text(ONE_SMALL_TARGET)
+    (tmp_path / "mine-fast.toml").write_text("extends = 'mine.toml'\nauxiliary = ['vae.decoder.conv_out']")
+    options = ("--request", "--steps", 1, "--contenders", "aotpress-fast", "--keep", tmp_path / "kept")
+    assert call("bench", tmp_path / "mine.toml", *options, "--to", tmp_path)[0] == 0
+    (manifest,) = map(Manifest.read, tmp_path.rglob("manifest.json"))
+    assert [each.modules for each in manifest.graphs] == [
+        ("transformer.norm_out",),
+        ("vae.decoder.conv_out",),
+    ]
+
+
+def test_a_request_that_falls_back_is_not_timed(built):
+    model = aotpress.from_config("tiny-wan")
+    aotpress.load(model, built("tiny-wan")[0])
+    setup, too_large = SimpleNamespace(workload=SimpleNamespace(model=model)), torch.zeros(9, 3, 1, 16, 16)
+    with torch.no_grad(), pytest.raises(aotpress.BuildError, match="WanEncoder3d cannot run compiled"):
+        run.CONTENDERS["aotpress"].warm_up(setup, lambda: model.vae.encode(too_large))
 
 
 def test_torch_compile_has_all_its_graphs_before_a_request_is_timed():

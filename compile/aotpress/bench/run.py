@@ -107,7 +107,7 @@ def bench(
     With `steps`, a whole request is timed too.
     """
     torch.compiler.reset()  # or an earlier config's graphs would serve this one's torch.compile
-    prepared = sources.prepare(config.at_full_size() if steps else config, log)
+    prepared = sources.prepare(_for_requests(config, names) if steps else config, log)
     with log.stage(f"load {config.weights} weights"):
         workload = prepared.load(detect().device)
     with tempfile.TemporaryDirectory() as scratch:
@@ -126,6 +126,12 @@ def bench(
             for result in (each for each in results if each.contender in starts):
                 result.load_seconds, result.first_step_seconds = in_a_fresh_process(*starts[result.contender])
     return results
+
+
+def _for_requests(config: Config, names: Sequence[str]) -> Config:
+    """With the auxiliary modules of all contenders, or the examples would stop before the VAE."""
+    auxiliary = (path for name in names for path in config_for(name, config).auxiliary)
+    return config.at_full_size().model_copy(update={"auxiliary": tuple(dict.fromkeys(auxiliary))})
 
 
 class Benchmark:
