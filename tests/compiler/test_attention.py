@@ -162,9 +162,10 @@ def test_it_compiles_within_the_shared_memory_and_without_spills(capability, sha
     }
     options = kernel.launch_options(capability) | {"SCALE": 0.1, "HEADS": 24, "HEAD_DIM": head_dim}
     assert_fits(kernel._attention_kernel, types | described, options, capability, shared_kb)
-    x = torch.empty(1, 256, 24, head_dim, dtype=torch.bfloat16)
+    q, k, v = torch.empty(3, 1, 256, 24, head_dim, dtype=torch.bfloat16)
     with assert_launches_fit(rounding, capability, shared_kb):
-        rounding.rounded(x, x, x, valid=torch.ones(1, 256, dtype=torch.bool))
+        for valid in (None, torch.ones(1, 256, dtype=torch.bool)):
+            rounding.rounded(q, k, v, valid)
 
 
 def test_a_descriptors_size_is_written_as_cpp():
