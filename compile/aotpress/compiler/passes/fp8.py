@@ -12,7 +12,7 @@ from torch import Tensor
 from ...quantization.fp8 import Fp8
 from .base import Pass, PassContext, realized, same_sizes
 from .history import CASTS, RESHAPES, Op
-from .matmul import unflattened
+from .matmul import flattened, unflattened
 from .norm_rotary import RMS_NORMS
 
 _FUSED_WIDTHS = range(1025, 16385)
@@ -100,13 +100,13 @@ class FusedFp8Quantization(_Fp8Pass):
         vectors = torch.broadcast_tensors(*(found[name] for name in ("gain", "shift") if name in found))
         above, below = self._streams(found["x"]) or (None, found["x"])
         quantized: tuple[Tensor, Tensor] = quantize_fp8_per_token(
-            _matrix(below),
+            flattened(below),
             min_amax,
             prologue,
-            *map(_matrix, vectors),
+            *map(flattened, vectors),
             eps=found.get("eps", 0.0),
-            above=None if above is None else _matrix(above),
-            left=None if left is None else _matrix(left),
+            above=None if above is None else flattened(above),
+            left=None if left is None else flattened(left),
         )
         return quantized
 
@@ -150,12 +150,8 @@ class FusedFp8Quantization(_Fp8Pass):
         return None
 
 
-def _matrix(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
 def _quantize_per_token(x: Tensor, min_amax: float) -> tuple[Tensor, Tensor]:
-    tokens, largest = _matrix(x).float(), torch.finfo(torch.float8_e4m3fn).max
+    tokens, largest = flattened(x).float(), torch.finfo(torch.float8_e4m3fn).max
     scales = tokens.abs().amax(-1, keepdim=True).clamp(min=min_amax) / largest
     return realized((tokens * scales.reciprocal()).to(torch.float8_e4m3fn)), realized(scales)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .base import GpuPass, PassContext, same_sizes
-from .matmul import unflattened
+from .matmul import flattened, unflattened
 
 
 class FusedLora(GpuPass):
@@ -38,7 +38,7 @@ class FusedLora(GpuPass):
     def _matrix(self, x: Tensor) -> Tensor:
         origin = self.history.origin(x, "view")
         is_matrix = origin and origin.args[0].ndim == 2 and same_sizes(origin.args[0].shape[1:], x.shape[-1:])
-        return origin.args[0] if origin and is_matrix else x.reshape(-1, x.shape[-1])
+        return origin.args[0] if origin and is_matrix else flattened(x)
 
     def _fused(self, like: Tensor, operands: Sequence[Tensor], gelu: bool) -> Tensor:
         from .kernels import add_lora  # needs Triton, which only a GPU's torch brings

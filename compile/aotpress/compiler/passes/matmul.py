@@ -30,7 +30,7 @@ class GeluEpilogue(GpuPass):
         weight = dequantized(weight) if Int8.owns(weight) else weight
         if bias is None or is_quantized(weight) or not inputs.dtype == weight.dtype == bias.dtype == x.dtype:
             return None
-        tokens = inputs.reshape(-1, inputs.shape[-1])
+        tokens = flattened(inputs)
         return torch._addmm_activation(bias, tokens, weight.t(), use_gelu=True).view(x.shape)
 
 
@@ -97,6 +97,11 @@ class MatmulIntoConcat(GpuPass):
         return joint.view(1, joint.shape[0], *tensors[0].shape[2:])
 
 
+def flattened(x: Tensor) -> Tensor:
+    """A matrix with one row for each token."""
+    return x.reshape(-1, x.shape[-1])
+
+
 def unflattened(matrix: Tensor, x: Tensor, history: History) -> Tensor:
     """A matmul's 2D result with the leading dims of its input `x`. The view is recorded for `on_cat`."""
     history.record(result := matrix.view(*x.shape[:-1], matrix.shape[-1]), "view", (matrix,))
@@ -104,7 +109,7 @@ def unflattened(matrix: Tensor, x: Tensor, history: History) -> Tensor:
 
 
 def _flat_linear(x: Tensor, weight: Tensor, columns: slice, bias: Tensor | None) -> Tensor:
-    return F.linear(x.reshape(-1, x.shape[-1]), weight[:, columns], bias)
+    return F.linear(flattened(x), weight[:, columns], bias)
 
 
 def _is_dense(weight: Any) -> bool:
