@@ -172,7 +172,7 @@ def test_a_wait_for_a_rate_limit_can_be_cancelled(config, executor, hub, admitte
 def test_a_rebuild_that_has_lost_a_fusion_says_so(run, config, executor, hub):
     def build_with(version=1, **matches):
         graphs = tuple(each.model_copy(update={"matches": matches}) for each in executor.built.graphs)
-        passes = {"rotary_flip": 1, "gelu_epilogue": version}
+        passes = dict.fromkeys(matches, version) | {"rotary_flip": 1}
         executor.built = executor.built.model_copy(update={"graphs": graphs, "passes": passes})
         folder = run(config(), force=True)[0].manifest.folder
         return [
@@ -187,3 +187,6 @@ def test_a_rebuild_that_has_lost_a_fusion_says_so(run, config, executor, hub):
     assert build_with(rotary_flip=2, gelu_epilogue=1) == []
     assert build_with(version=2, rotary_flip=1, gelu_epilogue=1) == []  # the newer pass may have taken it
     assert len(build_with(version=3, rotary_flip=0, gelu_epilogue=0)) == 2  # but not without a match
+
+    assert build_with(rotary_flip=2) == []
+    assert build_with(rotary_flip=1, tanh_once=1) == []  # so may a pass that the published package lacks

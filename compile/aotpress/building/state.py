@@ -79,10 +79,10 @@ def all_variants(name: str, snapshot: Snapshot | None) -> list[Manifest]:
 def lost_matches(published: Manifest, built: Manifest) -> Iterator[str]:
     """A library upgrade can change a model's code so that a pass no longer recognises it.
 
-    Counts say nothing where a newer pass has matched, since that may take over the operations of others.
+    Counts say nothing where a new or newer pass has matched, since it may take over others' operations.
     """
     before = {graph.name: graph.matches for graph in published.graphs}
-    newer = [name for name, version in built.passes.items() if version > published.passes.get(name, version)]
+    newer = [name for name, version in built.passes.items() if version > published.passes.get(name, 0)]
     for graph in (each for each in built.graphs if not any(map(each.matches.get, newer))):
         for name, count in graph.matches.items():
             if count < (earlier := before.get(graph.name, {}).get(name, 0)):
