@@ -1,5 +1,6 @@
 import functools
 import gc
+import itertools
 import logging
 import os
 import re
@@ -40,6 +41,7 @@ SLOW_FILES = (
     "test_hub_page",
     "test_guided",
     "test_frame",
+    "test_refusals",
     "test_restarts",
     "test_guides",
     "test_spaces",
@@ -187,6 +189,22 @@ def built(shared_store):
         return store, Manifest.read(next(store.glob(f"{name}/*/{manifest.FILE}")))
 
     return built
+
+
+@pytest.fixture
+def start(hub, toy_store, tmp_path):
+    """Starts the page's server, without Gradio, for a repo that has the configs `first` and `second`."""
+    from forked_server import REPO, ForkedServer
+
+    hub.commit(REPO, {f"_added/{name}.toml": b"extends = 'tiny-flux'" for name in ("first", "second")})
+    numbers = itertools.count()
+
+    def start(disk=None):
+        """Without a `disk` it gets an empty one, as on a Space."""
+        cache = tmp_path / f"disk-{disk or next(numbers)}"
+        return ForkedServer(REPO, AOTPRESS_CACHE=cache, ORIGINAL=toy_store, BUILT=tmp_path / "built")
+
+    return start
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
-from aotpress.config import read_config
+from aotpress.config import parse_config, read_config
 from aotpress.environment import Environment
 from aotpress.format.manifest import FILE, Manifest
 from fake_jobs import container
@@ -43,7 +43,9 @@ def publish(hub, repo, store, build_key, **changes):
 
 
 def publish_for(job, hub, repo, store):
-    """What a Job of a shipped config would."""
-    build_key = read_config(job.package.partition("/")[0]).build_key("--max-autotune" in job.spec["command"])
+    """What a Job of a shipped config would, or of an added one."""
+    added = hub.files(repo).get(f"_added/{(name := job.package.partition('/')[0])}.toml")
+    config = parse_config(added.decode(), name) if added else read_config(name)
+    build_key = config.build_key("--max-autotune" in job.spec["command"])
     publish(hub, repo, store, build_key, environment=Environment(**container(job.spec)))
     return "COMPLETED", "done"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
 
@@ -61,6 +62,7 @@ class Job:
     spec: dict
     stage: str = "RUNNING"
     log: str = ""
+    created: str = field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%f}Z")
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -115,6 +117,8 @@ class FakeJobs(Server):
     @route("GET", r"/api/jobs/(?P<owner>[^/]+)")
     def listing(self, request, owner):
         def fits(job):
+            if job.stage == "DELETED":
+                return False
             labels = {f"{key}={value}" for key, value in job.spec.get("labels", {}).items()}
             is_in_stage = job.stage in request.query.get("stage", [job.stage])
             return job.owner == owner and is_in_stage and labels >= set(request.query.get("label", ()))
@@ -126,9 +130,14 @@ class FakeJobs(Server):
 
     @route("GET", _JOB)
     def inspect(self, request, owner, number):
-        job = self.jobs[int(number)]
+        if (job := self.jobs[int(number)]).stage == "DELETED":
+            return Reply(404, {"error": "There is no such Job"})
         shown = {key: job.spec.get(key) for key in ("command", "environment", "flavor", "labels")}
-        state = {"status": {"stage": job.stage}, "durations": {"runningSecs": RUNNING_SECONDS}}
+        state = {
+            "createdAt": job.created,
+            "status": {"stage": job.stage},
+            "durations": {"runningSecs": RUNNING_SECONDS},
+        }
         return Reply(
             body={"id": str(number), "owner": {"id": "1", "name": owner, "type": "user"}} | shown | state
         )

@@ -13,11 +13,16 @@ from aotpress.errors import Error
 from aotpress.hub import requests
 from aotpress.jobs import follower
 from aotpress.store import open_store
-from aotpress.ui import history, job_watch, store_cache
+from aotpress.ui import history, job_watch, store_cache, views, visibility
 from aotpress.ui.access import Caller
+from aotpress.ui.record import Options
 from aotpress.ui.service import AppService
 from processes import eventually
 
+REPO = "me/aoti"
+MATRIX = Options(names=("tiny-flux",), torches=("2.11.0",), flavors=("h200", "l4x1"), namespace="team")
+SEEN_AS = {"RUNNING": "running", "COMPLETED": "published", "CANCELED": "cancelled", "ERROR": "failed"}
+MAINTAINER, VISITOR = Caller("ada", is_maintainer=True), Caller(None, is_maintainer=False)
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
@@ -35,6 +40,13 @@ def hurry():
     _http.time = SimpleNamespace(sleep=lambda seconds: time.sleep(seconds / 100))
     follower.POLL_SECONDS = history._DELAY_SECONDS = 0.05
     store_cache._RETRY_SECONDS = job_watch._RETRY_SECONDS = 0.2
+    visibility._ASKED_AGAIN_SECONDS, visibility._TRUSTED_SECONDS = 0.1, 0.5
+
+
+def _page(service, caller):
+    """All that a tab and the API would show."""
+    parts = views.parts(service, caller, views.Choice()).values()
+    return "".join([repr(service.state(caller)), views.live(service, caller), *parts])
 
 
 def _serve(connection, variables, repo):
@@ -46,11 +58,13 @@ def _serve(connection, variables, repo):
     hurry()
     shipped = {name: path for name, path in store_cache.shipped().items() if name == "tiny-flux"}
     store_cache.shipped = lambda: shipped
-    service, ada = AppService(open_store(repo), copies.executor), Caller("ada", is_maintainer=True)
+    service = AppService(open_store(repo), copies.executor)
     while True:
-        method, arguments = connection.recv()
+        caller, method, arguments = connection.recv()
         try:
-            connection.send(getattr(service, method)(ada, *arguments))
+            connection.send(
+                _page(service, caller) if method == "page" else getattr(service, method)(caller, *arguments)
+            )
         except Error as error:
             connection.send(error)
 
@@ -69,8 +83,8 @@ class ForkedServer:
     def __exit__(self, *_):
         self.kill()
 
-    def ask(self, method, *arguments):
-        self._connection.send((method, arguments))
+    def ask(self, method, *arguments, caller=MAINTAINER):
+        self._connection.send((caller, method, arguments))
         if isinstance(answer := self._connection.recv(), Error):
             raise answer
         return answer
@@ -81,3 +95,12 @@ class ForkedServer:
     def kill(self):
         self._process.kill()
         self._process.join()
+
+
+def statuses(state):
+    return {each["name"]: each["status"] for each in state["run"]}
+
+
+def agrees(hub, server):
+    state = statuses(server.ask("state"))
+    return all(state.get(job.package) == SEEN_AS[job.stage] for job in hub.jobs)

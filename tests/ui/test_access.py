@@ -7,6 +7,7 @@ import httpx
 import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError
+from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect
 from starlette.requests import Request
 
@@ -146,6 +147,39 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
         for file in ("README.md", f"{package.folder}/manifest.json", "..%2Fstdout"):
             assert httpx.get(f"{server.url}/files/{file}").status_code == 404
         assert WRITER not in visit(server.url).content()
+
+
+def test_after_a_sign_out_the_tab_holds_no_config_and_the_old_cookie_reads_nothing(hub, visit, tmp_path):
+    hub.commit("team/aoti", {"_added/unannounced.toml": b"extends = 'tiny-flux' # unannounced"})
+    hub.private.add("team/aoti")
+    space = {"SPACE_ID": "team/press", "AOTI_DATASET_REPO": "team/aoti"}
+    with FakeSignIn() as provider, app(tmp_path, **space, **provider.variables) as server:
+        provider.account, page = account("member", "write"), visit(server.url)
+        page.get_by_role("link", name="Sign in with Hugging Face").click()
+        expect(page.get_by_role("link", name="Sign out member")).to_be_visible()
+        tab(page, "Add a model")
+        page.locator(".config", has_text="unannounced").locator("summary").first.click()
+        page.get_by_role("button", name="Edit").click()
+        expect(page.locator("#toml textarea")).to_have_value(re.compile("unannounced"))
+        cookie = {"Cookie": "; ".join(f"{each['name']}={each['value']}" for each in page.context.cookies())}
+        assert httpx.get(f"{server.url}/files/run.log", headers=cookie).status_code == 200
+
+        page.get_by_role("link", name="Sign out member").click()
+        eventually(lambda: "unannounced" not in stored_in(page))
+        page.reload()
+        expect(page.get_by_role("link", name="Sign in with Hugging Face")).to_be_visible()
+        tab(page, "Add a model")
+        expect(page.locator("#toml textarea")).to_have_value("")
+        assert "unannounced" not in page.content() + stored_in(page)
+        assert httpx.get(f"{server.url}/files/run.log", headers=cookie).status_code == 403
+
+
+def stored_in(page):
+    try:
+        page.locator("#header .title").wait_for()
+        return page.evaluate("JSON.stringify(sessionStorage)")
+    except PlaywrightError:  # it is reloading
+        return stored_in(page)
 
 
 def test_signing_in_with_many_organisations_without_the_scope_or_without_consent(hub, visit, tmp_path):

@@ -10,26 +10,9 @@ import pytest
 import copies
 from aotpress.ui.record import Options
 from fake_jobs import until_cancelled
-from forked_server import ForkedServer
+from forked_server import MATRIX, REPO, SEEN_AS, agrees, statuses
 from loopback import Reply
 from processes import eventually
-
-REPO = "me/aoti"
-MATRIX = Options(names=("tiny-flux",), torches=("2.11.0",), flavors=("h200", "l4x1"), namespace="team")
-SEEN_AS = {"RUNNING": "running", "COMPLETED": "published", "CANCELED": "cancelled", "ERROR": "failed"}
-
-
-@pytest.fixture
-def start(hub, toy_store, tmp_path):
-    hub.commit(REPO, {f"_added/{name}.toml": b"extends = 'tiny-flux'" for name in ("first", "second")})
-    numbers = count()
-
-    def start(disk=None):
-        """Without a `disk` it gets an empty one, as on a Space."""
-        cache = tmp_path / f"disk-{disk or next(numbers)}"
-        return ForkedServer(REPO, AOTPRESS_CACHE=cache, ORIGINAL=toy_store, BUILT=tmp_path / "built")
-
-    return start
 
 
 def killed(hub, server, stage, act):
@@ -49,10 +32,6 @@ def killed(hub, server, stage, act):
     with suppress(EOFError, ConnectionError):
         act()
     assert has_died.wait(120)
-
-
-def statuses(state):
-    return {each["name"]: each["status"] for each in state["run"]}
 
 
 def to_its_end(server):
@@ -94,11 +73,6 @@ def test_a_space_that_restarts_during_a_compile_finds_the_run_in_the_store(hub, 
     with start() as server:
         assert statuses(server.once("paused")) == {"first": "waiting", "second": "waiting"}
         assert statuses(to_its_end(server)) == {"first": "published", "second": "published"}
-
-
-def agrees(hub, server):
-    state = statuses(server.ask("state"))
-    return all(state.get(job.package) == SEEN_AS[job.stage] for job in hub.jobs)
 
 
 @pytest.mark.parametrize(

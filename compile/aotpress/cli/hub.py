@@ -66,7 +66,7 @@ def build_on_jobs(
         return
 
     jobs.require_repo(store)
-    found = jobs.active(store, [namespace]) if follow else []
+    found = jobs.active(store, namespace) if follow else []
     if follow:
         say(f"{len(found)} Job(s) are running for {store}.")
     else:
@@ -82,7 +82,10 @@ def build_on_jobs(
             rows[event.name][event.kind] = event.text
         show(event)
 
-    batch = jobs.Batch(wanted, store, listen, force=force, parallel=parallel, namespace=namespace)
+    limits = {job.label: job.greatest_cost for job in planned}
+    batch = jobs.Batch(
+        wanted, store, listen, limits=limits, force=force, parallel=parallel, namespace=namespace
+    )
     batch.may_submit.set()
     try:
         with _cancelling_on_signals(batch):

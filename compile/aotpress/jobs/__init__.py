@@ -2,7 +2,7 @@
 
 from .batch import Batch, require_repo
 from .follower import Outcome
-from .labels import active, package_of
+from .labels import active, package_of, visible
 from .matrix import DEFAULT_FLAVOR, FLAVORS, TORCH, Job, greatest_cost, greatest_dollars, plan
 from .prices import NO_PRICE_LIST, current_prices, with_prices
 
@@ -21,5 +21,6 @@ __all__ = [
     "package_of",
     "plan",
     "require_repo",
+    "visible",
     "with_prices",
 ]

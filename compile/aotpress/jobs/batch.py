@@ -15,17 +15,19 @@ from huggingface_hub import JobInfo
 from ..building import preflight, workflow
 from ..building.preflight import Requirements
 from ..building.state import state_of
-from ..errors import ConfigError, Error, StoreError, UnreachableError
+from ..errors import BuildError, ConfigError, Error, StoreError, UnreachableError
 from ..events import Event, Listener, Log, Stop
 from ..hub import requests
-from ..store import Store
+from ..store import Snapshot, Store
 from ..store.folder import FolderStore
 from . import follower, labels
 from .follower import Context, Follower, Outcome
 from .matrix import Job
 from .payload import Payload
+from .prices import current_prices, with_prices
 
 _Submission = tuple[str, Callable[[], Outcome]]
+_CONFIRM_AGAIN = "No Job was submitted for it. Look at the plan, and start it again."
 
 
 class Batch:
@@ -37,6 +39,7 @@ class Batch:
         store: Store,
         listener: Listener,
         *,
+        limits: Mapping[str, float],
         force: bool = False,
         parallel: int = 4,
         namespace: str | None = None,
@@ -45,7 +48,10 @@ class Batch:
         before_checking: Callable[[], object] = lambda: None,
         before_submitting: Callable[[], object] = lambda: None,
     ) -> None:
-        """A label with None is only looked for. A `run` that is not new goes on where it stopped."""
+        """A label with None is only looked for. `limits` has the dollars that each Job may cost.
+
+        A `run` that is not new goes on where it stopped.
+        """
         require_repo(store)
         if any(job and job.build_key.stock_format for job in jobs.values()):
             workflow.require_model_repo(store)
@@ -53,6 +59,7 @@ class Batch:
         """Until it is set, the batch only follows the Jobs that exist."""
         self.cancelled = threading.Event()
         self._jobs = jobs
+        self._limits = limits
         self._is_new = is_new
         self._listener = listener
         self._force = force
@@ -65,7 +72,12 @@ class Batch:
 
     def outcomes(self, found: Sequence[JobInfo] = ()) -> Iterator[Outcome]:
         """It ends when no Job is left running. Those that were never submitted have no outcome."""
-        existing = {labels.package_of(each): each for each in found} or self._existing()
+        try:
+            existing = {labels.package_of(each): each for each in found} or self._existing()
+        except StoreError as error:
+            known = "Nothing was submitted" if self._is_new else "This token cannot see or cancel its Job"
+            yield from (Outcome(label, "failed", f"{known}. {error}") for label in self._jobs)
+            return
         unprepared = []
         for label, job in self._jobs.items():
             if label in existing:
@@ -74,7 +86,7 @@ class Batch:
                 unprepared.append(job)
                 self._listener(Event(label, "status", "waiting"))
             else:
-                yield Outcome(label, "failed", "No Job was submitted for it, and its config is gone.")
+                yield Outcome(label, "failed", f"Its config is gone or has changed. {_CONFIRM_AGAIN}")
 
         waiting: deque[_Submission] = deque()
         while self._running or ((unprepared or waiting) and self._is_submitting()):
@@ -110,14 +122,22 @@ class Batch:
             self._listener(message)
 
     def _existing(self) -> dict[str, JobInfo]:
-        """This run's Jobs, and any others that are building the same packages now."""
+        """This run's Jobs, and any others that are building the same packages now.
+
+        A run that may have Jobs asks until the Hub says which, also once it is cancelled.
+        """
         context, has_said = self._context, False
+        wanted = labels.labels(context.store, run=context.run)
         while True:
             try:
-                running = labels.active(context.store, [context.namespace])
-                ours = self._ours()
-                return {labels.package_of(each): each for each in (*ours, *running)}
-            except UnreachableError as error:
+                running = labels.active(context.store, context.namespace)
+                ours = [] if self._is_new else labels.listed(context.namespace, wanted, only_active=False)
+                return {labels.package_of(each): each for each in (*ours, *reversed(running))}
+            except labels.ForeignNamespaceError:
+                raise
+            except StoreError as error:
+                if self._is_new and not isinstance(error, UnreachableError):
+                    raise
                 for label in () if has_said else self._jobs:
                     self._listener(Event(label, "status", "unknown"))
                     self._listener(Event(label, "warning", f"nothing is submitted for now. {error}"))
@@ -126,22 +146,13 @@ class Batch:
                 return {}
             time.sleep(follower.POLL_SECONDS)
 
-    def _ours(self) -> list[JobInfo]:
-        context = self._context
-        try:
-            wanted = labels.labels(context.store, run=context.run)
-            return [] if self._is_new else labels.listed(context.namespace, wanted, only_active=False)
-        except StoreError as error:
-            if isinstance(error, UnreachableError):
-                raise
-            return []
-
     def _prepared(self, jobs: Sequence[Job]) -> Generator[Outcome, None, list[_Submission]]:
         """Yields those that need no Job, or cannot have one. Returns how to submit the others."""
         store, decided = self._context.store, set[str]()
         try:
             with requests.interruptible(self._stop_if_cancelled):
-                outcomes = list(self._without_a_job(jobs))
+                jobs = with_prices(jobs, current_prices())
+                outcomes = list(self._without_a_job(jobs, snapshot := store.snapshot()))
                 decided |= {each.name for each in outcomes}
                 payload = Payload.of(wanted := [job for job in jobs if job.label not in decided])
             yield from outcomes
@@ -149,6 +160,9 @@ class Batch:
                 with requests.interruptible(self._stop_if_cancelled):
                     store.write_file(payload.path, payload.content)
                     self._before_submitting()
+                    outcomes = [] if snapshot else self._published(wanted, self._existing_store())
+                yield from outcomes
+                wanted = [job for job in wanted if job.label not in {each.name for each in outcomes}]
         except Stop:
             return []
         except Error as error:
@@ -161,16 +175,22 @@ class Batch:
             (label, partial(each.submit_and_follow, commands[label])) for label, each in followers.items()
         ]
 
-    def _without_a_job(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
-        """Those that are published, and those that fail the preflight on the model's own files."""
-        store, unpublished = self._context.store, []
-        snapshot, needs = store.snapshot(), dict[str, Requirements]()
-        for job in jobs:
-            current = state_of(job.build_key, snapshot, job.environment, is_here=False)
-            if current.status == "published" and not self._force:
-                yield Outcome(job.label, "skipped", manifest=current.manifest)
-            else:
-                unpublished.append(job)
+    def _existing_store(self) -> Snapshot:
+        """The Hub also says that a repo does not exist when it will not show it."""
+        if snapshot := self._context.store.snapshot():
+            return snapshot
+        raise StoreError(f"{self._context.store} cannot be read, so nothing was submitted. Start it again.")
+
+    def _published(self, jobs: Sequence[Job], snapshot: Snapshot | None) -> list[Outcome]:
+        states = ((job, state_of(job.build_key, snapshot, job.environment, is_here=False)) for job in jobs)
+        found = [(job, each) for job, each in states if each.status == "published" and not self._force]
+        return [Outcome(job.label, "skipped", manifest=each.manifest) for job, each in found]
+
+    def _without_a_job(self, jobs: Sequence[Job], snapshot: Snapshot | None) -> Iterator[Outcome]:
+        """Those that are published, would cost too much, or fail the preflight on the model's own files."""
+        store, needs = self._context.store, dict[str, Requirements]()
+        yield from (skipped := self._published(jobs, snapshot))
+        unpublished = [job for job in jobs if job.label not in {each.name for each in skipped}]
         if unpublished:
             store.check_writable()
             self._before_checking()
@@ -178,6 +198,10 @@ class Batch:
             self._stop_if_cancelled()
             log = Log(job.label, self._listener)
             try:
+                if job.greatest_cost > (limit := self._limits[job.label]):
+                    raise BuildError(
+                        f"It may now cost ${job.greatest_cost:.2f}, and not ${limit:.2f}. {_CONFIRM_AGAIN}"
+                    )
                 if job.config.name not in needs:
                     needs[job.config.name] = preflight.measure(job.config, log)
                 job.check(needs[job.config.name])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -13,7 +14,7 @@ from typing import Literal, TypeVar
 from huggingface_hub import HfApi, JobInfo, get_token
 
 from ..building.state import state_of
-from ..errors import BuildError, Error, StoreError, UnreachableError, summary
+from ..errors import BuildError, DamagedError, Error, NewerFormatError, StoreError, summary
 from ..events import Event, Listener, Log
 from ..format.manifest import Manifest
 from ..hub import client, requests
@@ -24,8 +25,8 @@ from .matrix import FLAVORS, Job
 T = TypeVar("T")
 
 POLL_SECONDS = 2
-_LOOKS_AFTER_NO_REPLY = 5
-"""How often the list has to be without a Job before its submission counts as lost."""
+_LOOKS_BEFORE_IT_IS_LOST = 5
+"""How often the list has to be without a Job before that counts as lost."""
 _VARIABLES = {"UV_PYTHON": "3.12", "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
@@ -71,8 +72,7 @@ class Follower:
     def submit_and_follow(self, command: Sequence[str]) -> Outcome:
         context = self._context
         try:
-            look = partial(labels.active, context.store, [context.namespace], self._label)
-            if running := self._patiently(look, may_give_up=True):
+            if running := self._patiently(self._running, may_give_up=True):
                 return self.follow(running[0])
             if context.cancelled.is_set():
                 raise _CancelledError
@@ -80,11 +80,31 @@ class Follower:
         except _CancelledError:
             return Outcome(self._label, "cancelled")
         self._log.info(f"submitted {info.url}")
-        return self._to_its_end(info)
+        if (first := self._submitted_before(info)) is None:
+            return self._to_its_end(info)
+        self._log.warning(f"{first.url} was submitted just before it, so it is cancelled")
+        self._once_ended(info, is_unwanted=True)
+        return self.follow(first)
 
     def follow(self, info: JobInfo) -> Outcome:
         self._log.info(f"found {info.url}, so no other is submitted")
         return self._to_its_end(info)
+
+    def _running(self) -> list[JobInfo]:
+        return labels.active(self._context.store, self._context.namespace, self._label)
+
+    def _submitted_before(self, ours: JobInfo) -> JobInfo | None:
+        """Another process may have found no Job either, and submitted one in the same moment."""
+        self._context.listener(Event(self._label, "location", ours.url))
+        with suppress(_CancelledError):
+            for pause in (0, POLL_SECONDS):  # the list may lag
+                self._context.cancelled.wait(pause)
+                first = min(
+                    [*self._patiently(self._running, may_give_up=True), ours], key=labels.by_submission
+                )
+                if first.id != ours.id:
+                    return first
+        return None
 
     def _submit(self, command: Sequence[str]) -> JobInfo:
         """Only once: a request that seems to have failed may have started a Job, and Jobs cost money."""
@@ -112,7 +132,7 @@ class Follower:
                 ) from error
             problem = requests.answer(error) if status else summary(error)
         self._observed("unknown", f"the submission was not confirmed ({problem}), so the Job is looked for")
-        for _ in range(_LOOKS_AFTER_NO_REPLY):
+        for _ in range(_LOOKS_BEFORE_IT_IS_LOST):
             if found := self._patiently(partial(labels.listed, context.namespace, ours, only_active=False)):
                 return found[0]
             time.sleep(POLL_SECONDS)
@@ -140,29 +160,43 @@ class Follower:
         except Error as error:
             return outcome("failed", self._log.failure(error))
 
-    def _once_ended(self, info: JobInfo) -> JobInfo:
+    def _once_ended(self, info: JobInfo, is_unwanted: bool = False) -> JobInfo:
         where = {"job_id": info.id, "namespace": info.owner.name}
         inspect, cancel = partial(self._api.inspect_job, **where), partial(self._api.cancel_job, **where)
-        cancelled, was_refused, is_current = self._context.cancelled, False, True
+        cancelled, was_refused, is_current, misses = self._context.cancelled, False, True, 0
         while labels.is_active(info):
             if is_current:
                 self._observed(str(info.status.stage).lower())
-            time.sleep(POLL_SECONDS / 2) if cancelled.is_set() else cancelled.wait(POLL_SECONDS)
+            time.sleep(POLL_SECONDS / 2) if is_unwanted or cancelled.is_set() else cancelled.wait(
+                POLL_SECONDS
+            )
             try:
-                if cancelled.is_set():
+                if is_unwanted or cancelled.is_set():
                     requests.call("cancel it", cancel)
             except StoreError as error:
                 if not was_refused:
                     self._log.warning(f"{info.url} still runs, and cancelling is tried again. {error}")
                 was_refused = True
             try:
-                info, is_current = requests.call(f"look at {info.url}", inspect), True
+                info, is_current, misses = requests.call(f"look at {info.url}", inspect), True, 0
             except StoreError as error:
-                if requests.status(error.__cause__) == 404:
-                    raise BuildError(f"The Hub has no Job {info.url} any more. Start it again.") from error
                 is_current = False
                 self._observed("unknown", str(error))
+                misses = (
+                    misses + 1 if requests.status(error.__cause__) == 404 and self._is_unlisted(info) else 0
+                )
+                if misses == _LOOKS_BEFORE_IT_IS_LOST:
+                    raise BuildError(f"The Hub has no Job {info.url} any more. Start it again.") from error
         return info
+
+    def _is_unlisted(self, info: JobInfo) -> bool:
+        """A 404 is also what the Hub answers a token that may not look."""
+        with suppress(StoreError):
+            found = labels.listed(
+                info.owner.name, labels.labels(self._context.store, self._label), only_active=False
+            )
+            return info.id not in (each.id for each in found)
+        return False
 
     def _relay_log(self, info: JobInfo, ended: threading.Event) -> None:
         """After a break, the Hub sends the log from its start."""
@@ -183,13 +217,14 @@ class Follower:
                 ended.wait(POLL_SECONDS)
 
     def _package(self) -> Manifest:
-        snapshot, store = self._context.store.snapshot(), self._context.store
+        if (snapshot := (store := self._context.store).snapshot()) is None:
+            raise StoreError(f"{store} was not found, although the Job has its source from there.")
         if job := self._job:
             state = state_of(job.build_key, snapshot, job.environment, is_here=False)
             status, found = state.status, state.manifest
         else:
             name, _, variant = self._label.partition("/")
-            found = snapshot.complete_manifest(name, variant) if snapshot else None
+            found = snapshot.complete_manifest(name, variant)
             status = "published" if found else "missing"
         if found is None or status != "published":
             raise BuildError(
@@ -206,11 +241,13 @@ class Follower:
         return None if seconds is None or not price else price * seconds / 3600
 
     def _patiently(self, look: Callable[[], T], may_give_up: bool = False) -> T:
-        """For as long as the Hub is away. With `may_give_up`, only until the run is cancelled."""
+        """Until the Hub gives an answer. With `may_give_up`, only until the run is cancelled."""
         while True:
             try:
                 return look()
-            except UnreachableError as error:
+            except (labels.ForeignNamespaceError, DamagedError, NewerFormatError):
+                raise
+            except StoreError as error:
                 self._observed("unknown", str(error))
             if may_give_up and self._context.cancelled.is_set():
                 raise _CancelledError

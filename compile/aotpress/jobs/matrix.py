@@ -15,7 +15,7 @@ from ..building.preflight import Machine, Requirements
 from ..config import Config, local_dependencies, suggestion
 from ..environment import Environment
 from ..errors import ConfigError, SetupError
-from ..format.manifest import BuildKey
+from ..format.manifest import BuildKey, digest
 
 
 class Release(NamedTuple):
@@ -88,6 +88,11 @@ class Job:
     def label(self) -> str:
         """The folder of its package."""
         return f"{self.config.name}/{self.environment.variant}"
+
+    @property
+    def id(self) -> str:
+        """Changes with what it would build, and with how long it may run."""
+        return digest([self.label, self.build_key.model_dump(), self.flavor, self.minutes])[:32]
 
     @property
     def image(self) -> str:

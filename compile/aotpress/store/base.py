@@ -16,6 +16,7 @@ from ..format.record import NAME_PATTERN
 
 PackageId = tuple[str, str]
 """A name and a variant."""
+Visibility = Literal["public", "gated", "private"]
 
 # Metadata folders. No package's name starts like theirs.
 ADDED = "_added"
@@ -44,7 +45,7 @@ class Snapshot:
     """Makes what has been fetched the fallback for when the store cannot be reached."""
     metadata_files: Sequence[str] = ()
     """Paths of the files in the metadata folders."""
-    visibility: Literal["public", "gated", "private"] = "public"
+    visibility: Visibility = "public"
     sha256: Callable[[str], str | None] = lambda _: None
     """Of a file, if that is known without a download. Raises DamagedError if there is no such file."""
     blob_ids: Mapping[str, str] = field(default_factory=dict)
@@ -87,6 +88,9 @@ class Store(Protocol):
     def snapshot(self, revision: str | None = None) -> Snapshot | None:
         """None if the store does not exist yet. One that cannot be reached raises StoreError."""
 
+    def visibility(self) -> Visibility | None:
+        """Without its listing. None if the Hub knows no such repo, which it also says of a private one."""
+
     def fallback(self, revision: str | None) -> Snapshot | None:
         """The snapshot that was last kept, without asking the store."""
 
@@ -101,6 +105,9 @@ class Store(Protocol):
 
     def write_file(self, path: str, content: bytes) -> None:
         """Write one file in a metadata folder."""
+
+    def add_file(self, path: str, content: bytes) -> bool:
+        """As `write_file`. If another file is at that path, it writes nothing and gives False."""
 
     def amend(self, files: Mapping[str, bytes | None]) -> bool:
         """Write files in the metadata folders, and delete those with None. False if there is no store."""

@@ -18,6 +18,7 @@ from . import card
 from .base import (
     PackageId,
     Snapshot,
+    Visibility,
     failure_log,
     metadata_files_in,
     missing,
@@ -61,6 +62,9 @@ class FolderStore:
             packages_in(files), self._fetch, metadata_files=metadata_files_in(files), sha256=self._sha256
         )
 
+    def visibility(self) -> Visibility:
+        return "public"
+
     def fallback(self, revision: str | None) -> None:
         return None
 
@@ -96,6 +100,17 @@ class FolderStore:
             draft.replace(target)
         except OSError as error:
             raise self._unwritable(error) from error
+
+    def add_file(self, path: str, content: bytes) -> bool:
+        self.create()
+        try:
+            with FileLock(self._root / ".lock"):
+                if (self._root / path).exists():
+                    return (self._root / path).read_bytes() == content
+                self.write_file(path, content)
+        except OSError as error:
+            raise self._unwritable(error) from error
+        return True
 
     def amend(self, files: Mapping[str, bytes | None]) -> bool:
         if not self._root.is_dir():

@@ -19,7 +19,16 @@ from ..format.manifest import Manifest, digest
 from ..hub import client, requests
 from ..hub.links import folder_hint, parse_repo
 from . import card
-from .base import PackageId, Snapshot, failure_log, metadata_files_in, missing, packages_in, require_complete
+from .base import (
+    PackageId,
+    Snapshot,
+    Visibility,
+    failure_log,
+    metadata_files_in,
+    missing,
+    packages_in,
+    require_complete,
+)
 from .folder import FolderStore
 
 T = TypeVar("T")
@@ -56,6 +65,10 @@ class HubStore:
     def snapshot(self, revision: str | None = None) -> Snapshot | None:
         info = self._call("read", partial(self._head, revision or self._revision))
         return self._snapshot(info, revision) if info else None
+
+    def visibility(self) -> Visibility | None:
+        info = self._call("read", partial(self._head, expand=["private", "gated"]))
+        return _visibility(info) if info else None
 
     def fallback(self, revision: str | None) -> Snapshot | None:
         try:
@@ -101,6 +114,18 @@ class HubStore:
         where: dict[str, Any] = {"repo_id": self._repo, "repo_type": self._kind, "path_in_repo": path}
         upload = partial(self._api.upload_file, path_or_fileobj=content, commit_message=f"Add {path}")
         self._call("write to", partial(upload, **where))
+
+    def add_file(self, path: str, content: bytes) -> bool:
+        def commit() -> bool:
+            if path in (
+                files := _files(head := self._info(None))
+            ):  # perhaps from an attempt that seemed to fail
+                return self._fetch(head.sha, files, path).read_bytes() == content
+            self._commit_files({path: content}, f"Add {path}", head.sha)
+            return True
+
+        self.create()
+        return self._call("write to", commit)
 
     def amend(self, files: Mapping[str, bytes | None]) -> bool:
         def commit() -> bool:
@@ -155,9 +180,9 @@ class HubStore:
             return
         raise StoreError(f"Cannot create the {self._kind} repo {self._repo}: {why}. {requests.TOKEN_HINT}")
 
-    def _head(self, revision: str | None = None) -> Any:
+    def _head(self, revision: str | None = None, expand: list[Any] | None = None) -> Any:
         try:
-            return self._info(revision)
+            return self._info(revision, expand)
         except RepositoryNotFoundError as error:
             # The client also raises this for a token that was refused, which says nothing about the repo.
             if error.response.status_code == 404 or not self._has_token():
@@ -166,13 +191,12 @@ class HubStore:
 
     def _snapshot(self, info: Any, revision: str | None) -> Snapshot:
         files, save_as_fallback = _files(info), partial(self._save_as_fallback, revision, info.sha)
-        visibility: Any = "private" if info.private else "gated" if info.gated else "public"
         return Snapshot(
             packages_in(files),
             partial(self._fetch, info.sha, files),
             save_as_fallback,
             metadata_files_in(files),
-            visibility,
+            _visibility(info),
             partial(self._sha256, files),
             {path: file.blob_id for path, file in files.items() if file.blob_id},
         )
@@ -215,13 +239,14 @@ class HubStore:
         )
         return commit.commit_url
 
-    def _info(self, revision: str | None) -> Any:
-        """One request, however many files the repo has."""
+    def _info(self, revision: str | None, expand: list[Any] | None = None) -> Any:
+        """One request, however many files the repo has. With `expand`, it has those fields and no files."""
         return self._api.repo_info(
             self._repo,
             repo_type=self._kind,
             revision=revision,
-            files_metadata=True,
+            files_metadata=not expand,
+            expand=expand,
             timeout=requests.timeout(),
         )
 
@@ -276,6 +301,10 @@ def _holds(snapshot: Snapshot, built: Manifest) -> bool:
     except DamagedError:
         return False
     return theirs is not None and theirs.model_dump_json() == built.model_dump_json()
+
+
+def _visibility(info: Any) -> Visibility:
+    return "private" if info.private is not False else "gated" if info.gated else "public"
 
 
 def _files(info: Any) -> _Files:

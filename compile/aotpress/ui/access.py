@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -20,9 +21,32 @@ from ..hub import requests
 
 SIGN_IN_PROBLEM = "sign_in_problem"
 """In the session: why the latest attempt left the visitor signed out."""
+SIGN_IN_ID = "id"
+"""In the session's grant."""
 
 _TRUST_SECONDS = 300
 """For this long the Hub's answer about a token stands. It limits these questions severely."""
+
+
+class SignIns:
+    """A cookie is signed, and cannot be taken back. So it counts only while this server knows its id."""
+
+    def __init__(self) -> None:
+        self._ends: dict[str, float] = {}
+
+    def open(self, until: float) -> str:
+        self._ends = {key: end for key, end in self._ends.items() if end > time.time()}
+        self._ends[key := secrets.token_urlsafe(16)] = until
+        return key
+
+    def close(self, key: str | None) -> None:
+        self._ends.pop(key or "", None)
+
+    def is_open(self, key: str | None) -> bool:
+        return self._ends.get(key or "", 0) > time.time()
+
+
+sign_ins = SignIns()
 
 
 @dataclass(frozen=True)
@@ -73,7 +97,7 @@ def identify(request: Request | gr.Request | None, token: str | None = None) -> 
     session = http.scope.get("session", {}) if http else {}
     if not space():
         caller = Caller(None, is_maintainer=True)
-    elif (grant := session.get("oauth_info", {})).get("expires_at", 0) > time.time():
+    elif sign_ins.is_open((grant := session.get("oauth_info", {})).get(SIGN_IN_ID)):
         caller = _judged(grant["userinfo"], "preferred_username")
     elif token:
         caller = _bearer(token, int(time.time() / _TRUST_SECONDS))

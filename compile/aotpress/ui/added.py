@@ -34,10 +34,15 @@ def add(
         if config.name in cache.shipped:
             raise ConfigError(f"{config.name} is the name of a shipped config. Choose another name.")
         review(config, log)
-        if not replace and config.name in cache.stored.configs:
-            raise NameInUseError(config.name)
-        cache.store.write_file(_path(config.name), config.text.encode())
+        path, content = _path(config.name), config.text.encode()
+        if replace:
+            cache.store.write_file(path, content)
+        is_written = replace or (
+            config.name not in cache.stored.configs and cache.store.add_file(path, content)
+        )
     cache.refresh()
+    if not is_written:
+        raise NameInUseError(config.name)
     return config
 
 

@@ -25,10 +25,12 @@ def routes(service: AppService) -> list[Route]:
     def serve(request: Request) -> Response:
         caller, path = identify(request), request.path_params["path"]
         folder, _, rest = path.partition("/")
-        if folder == "_configs" and (config := service.configs(caller).get(rest.removesuffix(".toml"))):
-            return _text(config.text)
+        if folder == "_configs" and (name := rest.removesuffix(".toml")) in (
+            texts := service.config_texts(caller)
+        ):
+            return _text(texts[name])
         if not service.may_read(caller):
-            if service.cache.stored.visibility == "unknown":
+            if service.visibility.now() is None:
                 return PlainTextResponse("The store cannot be read now. Try again.", 503)
             return PlainTextResponse("The store is private. Sign in as a maintainer.", 403)
         if path == "run.log":

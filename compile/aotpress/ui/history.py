@@ -57,6 +57,13 @@ class History:
             if (unsent := self._unsent()) and self._store.amend(self._changes(unsent)):
                 self._sent |= unsent
 
+    def require_sent(self) -> None:
+        self.send()
+        if any(each.id not in self._sent for each in self.records[:1]):
+            raise StoreError(
+                f"{self._store} was not found, so the run could not be recorded. Start it again."
+            )
+
     def send_soon(self) -> None:
         def send() -> None:
             time.sleep(_DELAY_SECONDS)

@@ -39,7 +39,7 @@ class JobsPlan:
         planned = jobs.with_prices(planned, prices)
         skipped = [job for job in planned if not options.force and _is_published(job, snapshot)]
         wanted = [job for job in planned if job not in skipped]
-        shown = [(job.label, job.build_key.model_dump(), job.flavor, job.greatest_cost) for job in wanted]
+        shown = [(job.id, job.greatest_cost) for job in wanted]
         return cls(wanted, skipped, prices is not None, digest([shown, options.model_dump()]))
 
     @property

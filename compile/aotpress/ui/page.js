@@ -23,6 +23,7 @@ window.aotpress = (() => {
     const draft = recall("draft", ["", "", "", ""]);
     const texts = new Map();
     const ticked = () => all("#models input:checked").map(box => box.value);
+    let isLeaving = false;
     let page = 1;
     let data = {};
     let sent = "";
@@ -42,8 +43,24 @@ window.aotpress = (() => {
         if (shown.textContent !== texts.get(source)) shown.textContent = texts.get(source);
     }
 
+    // Whoever uses the tab after a sign-out must not find what the maintainer had in it.
+    let userIsKnown;
+    const checkedUser = new Promise(resolve => (userIsKnown = resolve));
+
+    function checkUser() {
+        const header = document.querySelector("#header .title");
+        if (!header) return;
+        const [before, now] = [recall("user", ""), header.dataset.user ?? recall("user", "")];
+        if (before !== now) remember("user", now);
+        if (!before || before === now) return userIsKnown();
+        isLeaving = true;
+        for (const key of ["ticks", "opened", "draft"]) remember(key, null);
+        location.reload();
+    }
+
     // Gradio draws a part by changing the elements that are there, so each may now stand for something else.
     function restore() {
+        checkUser();
         const words = (document.getElementById("filter")?.value ?? "").toLowerCase().split(/\s+/).filter(Boolean);
         for (const box of all("#models input")) box.checked = ticks.get(box.value) ?? box.defaultChecked;
         for (const family of all("#models .family")) {
@@ -67,7 +84,7 @@ window.aotpress = (() => {
     new MutationObserver(restore).observe(document.documentElement, {
         subtree: true,
         childList: true,
-        attributeFilter: ["checked", "value", "hidden", "open", "data-key", "data-source", "data-words"],
+        attributeFilter: ["checked", "value", "hidden", "open", "data-key", "data-source", "data-words", "data-user"],
     });
 
     document.addEventListener("click", event => {
@@ -113,8 +130,8 @@ window.aotpress = (() => {
 
     return {
         client: () => ({ ticked: ticked(), page, data }),
-        draft: () => draft,
-        keep: values => remember("draft", values),
+        draft: () => checkedUser.then(() => draft),
+        keep: values => void (isLeaving || remember("draft", values)),
         edited: async () => {
             document.getElementById("toml").scrollIntoView({ block: "center" });
             return ["", "", await text(data.source), data.name];

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime, timezone
 from typing import Literal
 
-from pydantic import AwareDatetime
+from pydantic import AwareDatetime, Field
 
 from ..format.record import Name, Record
 
@@ -24,6 +24,14 @@ class Options(Record):
     torches: tuple[str, ...] = ()
     flavors: tuple[str, ...] = ()
     namespace: str | None = None
+
+
+class Confirmed(Record):
+    """One Job of the plan that a maintainer has agreed to pay for."""
+
+    job: str
+    """Its id, which changes with its config and its timeout."""
+    dollars: float
 
 
 class ItemRecord(Record):
@@ -48,6 +56,8 @@ class RunRecord(Record):
     state: RunState
     reason: str | None = None
     items: tuple[ItemRecord, ...]
+    confirmed: dict[str, Confirmed] = Field(default_factory=dict)
+    """By label. No other Job is submitted for this run."""
     log: str = ""
     """Its end."""
 

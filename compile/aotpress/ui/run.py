@@ -15,7 +15,7 @@ from ..format.manifest import digest
 from ..jobs import Outcome
 from ..selftest import SelfTest
 from . import access
-from .record import FINAL_STATUSES, ItemRecord, Kind, Options, RunRecord, RunState, now
+from .record import FINAL_STATUSES, Confirmed, ItemRecord, Kind, Options, RunRecord, RunState, now
 
 _TAIL_LINES = 200
 _STORED_CHARACTERS = 100_000
@@ -65,6 +65,7 @@ class Run:
         self.account: Account = "anonymous"
         """The starter's."""
         self.items = {name: Item(name) for name in names}
+        self.confirmed: dict[str, Confirmed] = {}
         self.events: list[Event] = []
         self.state: RunState = "idle"
         self.reason: str | None = None
@@ -78,6 +79,7 @@ class Run:
         """Paused. What was going on is not known to be any more."""
         run = cls(record.kind, record.options, [each.name for each in record.items])
         run.id, run.started, run.starter = record.id, record.started, record.starter
+        run.confirmed = record.confirmed
         run.state, run.is_restored, run._earlier_log = "paused", True, record.log
         run.reason = record.reason or f"The server has restarted since {record.updated:%Y-%m-%d %H:%M} UTC."
         for each in record.items:
@@ -99,6 +101,7 @@ class Run:
             state=self.state,
             reason=self.reason,
             items=tuple(item.record() for item in self.items.values()),
+            confirmed=self.confirmed,
             log=self._last_of_the_log().encode(errors="replace").decode(),
         )
 
@@ -110,6 +113,10 @@ class Run:
     def can_go_on(self) -> bool:
         is_held = self.state == "running" and any(item.status == "waiting" for item in self.pending)
         return self.reason is not None and (self.state == "paused" or is_held)
+
+    def shown_reason(self, may_read: bool) -> str | None:
+        """It may quote an error, and that may name an added config."""
+        return self.reason if may_read else "It waits for a maintainer."
 
     @property
     def pending(self) -> list[Item]:

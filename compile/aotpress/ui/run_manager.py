@@ -100,7 +100,9 @@ class RunManager:
                 self._begin(None, found)
 
     def unfollowed(self, found: Sequence[JobInfo]) -> list[JobInfo]:
-        known = {item.location for item in self.run.items.values()}
+        """The Hub's list may be older than a Job's end. An item may also have failed while its Job ran."""
+        items = self.run.items.values()
+        known = {item.result.location if item.result else item.location for item in items}
         return [each for each in found if each.url not in known]
 
     def wants_tokens_of(self, caller: Caller) -> bool:

@@ -19,16 +19,18 @@ from .history import History
 from .job_watch import JobWatch
 from .jobs_plan import JobsPlan
 from .preloader import Preloader
-from .record import Options
+from .record import Confirmed, Options
 from .rows import Row
 from .run import Item, Run
 from .run_manager import RunManager
 from .store_cache import StoreCache
+from .visibility import VisibilityWatch
 
 
 class AppService:
     def __init__(self, store: Store, executor: Executor) -> None:
         self.cache = StoreCache(store)
+        self.visibility = VisibilityWatch(store)
         self.history = History(store)
         self.preloader = Preloader(self.cache.shipped.values())
         self.runs = RunManager(self.cache, self.history, self.preloader, executor)
@@ -55,7 +57,9 @@ class AppService:
         if confirmed not in (None, plan.id):
             raise RefusedError("The plan or its price has changed, so nothing was started. Look at it again.")
         planned = plan.wanted if confirmed else [*plan.wanted, *plan.skipped]
-        self.runs.start(Run("jobs", options, [job.label for job in planned]), caller)
+        run = Run("jobs", options, [job.label for job in planned])
+        run.confirmed = {job.label: Confirmed(job=job.id, dollars=job.greatest_cost) for job in planned}
+        self.runs.start(run, caller)
 
     def cancel(self, caller: Caller) -> None:
         caller.require_maintainer()
@@ -99,10 +103,15 @@ class AppService:
 
     def may_read(self, caller: Caller) -> bool:
         """Samples, logs, causes of failure and added configs."""
-        return caller.is_maintainer or self.cache.stored.visibility == "public"
+        return caller.is_maintainer or self.visibility.now() == "public"
 
     def configs(self, caller: Caller) -> dict[str, Config]:
         return dict(self.cache.stored.configs if self.may_read(caller) else self.cache.shipped)
+
+    def config_texts(self, caller: Caller) -> dict[str, str]:
+        """Also of the added ones that do not parse, so that they can be mended."""
+        invalid = self.cache.stored.invalid if self.may_read(caller) else {}
+        return {**invalid, **{name: each.text for name, each in self.configs(caller).items()}}
 
     def rows(self, caller: Caller, max_autotune: bool = False, stock: bool = False) -> list[Row]:
         known = self.configs(caller)
@@ -132,7 +141,7 @@ class AppService:
                 for row in self.rows(caller)
             ],
             "state": run.state,
-            "paused_because": run.reason if run.can_go_on else None,
+            "paused_because": run.shown_reason(details) if run.can_go_on else None,
             "run": [_item(self.shown_name(item, details), item, details) for item in run.items.values()],
             "log": [str(event) for event in run.tail if details and event.kind != "origin"],
         }

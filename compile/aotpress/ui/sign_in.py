@@ -1,4 +1,4 @@
-"""Keeps the cookie of Gradio's sign-in small, and brings a visitor who declines back to the page."""
+"""Keeps the cookie of Gradio's sign-in small, ends it at a sign-out, and answers a visitor who declines."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from . import access
 
 _CALLBACK = "/login/callback"
+_SIGN_OUT = "/logout"
 _NO_COOKIES = (
     "Your browser blocks the cookie that signing in needs, because the Hub shows this Space in a frame. "
     "Allow third-party cookies on huggingface.co, and reload the page."
@@ -24,6 +25,9 @@ class SignInMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        earlier = scope.get("session", {}).get("oauth_info", {})
+        if scope.get("path") == _SIGN_OUT:
+            access.sign_ins.close(earlier.get(access.SIGN_IN_ID))
         if scope.get("path") != _CALLBACK or "session" not in scope:
             return await self._app(scope, receive, send)
         from authlib.integrations.base_client import OAuthError
@@ -33,7 +37,8 @@ class SignInMiddleware:
             return await PlainTextResponse(_NO_COOKIES, 400)(scope, receive, send)
 
         async def send_with_a_small_session(message: Message) -> None:
-            if message["type"] == "http.response.start" and "oauth_info" in session:
+            if message["type"] == "http.response.start" and session.get("oauth_info", earlier) is not earlier:
+                access.sign_ins.close(earlier.get(access.SIGN_IN_ID))
                 session["oauth_info"] = _essentials(session["oauth_info"])
                 session.pop(access.SIGN_IN_PROBLEM, None)
             await send(message)
@@ -42,6 +47,7 @@ class SignInMiddleware:
             await self._app(scope, receive, send_with_a_small_session)
         except OAuthError:
             declined = request.query_params.get("error") == "access_denied"
+            access.sign_ins.close(earlier.get(access.SIGN_IN_ID))
             session.clear()  # each attempt leaves its state there
             session[access.SIGN_IN_PROBLEM] = (
                 "You declined to sign in" if declined else "The Hub did not confirm your sign-in"
@@ -59,6 +65,7 @@ def _essentials(grant: dict[str, Any]) -> dict[str, Any]:
         "orgs": [{key: each.get(key) for key in ("preferred_username", "roleInOrg")} for each in ours],
     }
     return {
+        access.SIGN_IN_ID: access.sign_ins.open(until=grant["expires_at"]),
         "access_token": "",
         "scope": grant["scope"],
         "expires_at": grant["expires_at"],

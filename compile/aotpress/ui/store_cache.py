@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Literal
 
 from ..building import doctor
 from ..building.doctor import Finding
@@ -44,7 +43,8 @@ class StoreState:
     preselected: Sequence[str]
     rows: Rows
     problems: Sequence[Finding] = ()
-    visibility: Literal["public", "private", "unknown"] = "unknown"
+    invalid: Mapping[str, str] = field(default_factory=dict)
+    """The texts of the added configs that do not parse."""
     unreadable: str | None = None
     """Why the store cannot be read now. The rest is then as it was last seen."""
     read_at: datetime | None = None
@@ -131,15 +131,15 @@ class StoreCache:
     def _read(self, snapshot: Snapshot | None) -> StoreState:
         claims.recall(snapshot)
         problems = [*self._broken, *_setup_problems(self.store)]
-        configs = (_added(snapshot, problems) if snapshot else {}) | self.shipped
+        texts = _added_texts(snapshot) if snapshot else {}
+        configs = _parsed(texts, problems) | self.shipped
         configs = _ordered(configs, preselected := _preselected(configs, problems))
-        is_private = self.store.private or (snapshot is not None and snapshot.visibility != "public")
         return StoreState(
             configs,
             preselected,
             rows_in(snapshot, configs.values()),
             problems,
-            visibility="private" if is_private else "public",
+            invalid={name: text for name, text in texts.items() if name not in configs},
             read_at=now(),
             snapshot=snapshot,
             catalogue=Catalogue(snapshot, self._stored.catalogue),
@@ -161,15 +161,20 @@ class _CachingSnapshot(Snapshot):
         return self.manifests[name, variant]
 
 
-def _added(snapshot: Snapshot, problems: list[Finding]) -> dict[str, Config]:
+def _added_texts(snapshot: Snapshot) -> dict[str, str]:
+    paths = (path for path in map(PurePosixPath, sorted(snapshot.metadata_files)) if path.parts[0] == ADDED)
+    return {
+        path.stem: snapshot.fetch(str(path)).read_text(encoding="utf-8", errors="replace") for path in paths
+    }
+
+
+def _parsed(texts: Mapping[str, str], problems: list[Finding]) -> dict[str, Config]:
     configs = {}
-    for path in map(PurePosixPath, sorted(snapshot.metadata_files)):
-        if path.parts[0] == ADDED:
-            text = snapshot.fetch(str(path)).read_text(encoding="utf-8", errors="replace")
-            try:
-                configs[path.stem] = parse_config(text, path.stem)
-            except ConfigError as error:
-                problems.append(Finding("config", f"{path} is left out", str(error)))
+    for name, text in texts.items():
+        try:
+            configs[name] = parse_config(text, name)
+        except ConfigError as error:
+            problems.append(Finding("config", f"{ADDED}/{name}.toml is left out", str(error)))
     return configs
 
 

@@ -52,7 +52,7 @@ def outline(service: AppService, caller: Caller) -> str:
         (run.id, run.state, run.reason, [(item.status, item.location) for item in run.items.values()]),
         ([each.id for each in watch.unfollowed], watch.problem, watch.prices),
         [(each.id, each.updated) for each in service.history.records],
-        (caller, service.runs.wants_tokens_of(caller)),
+        (caller, service.runs.wants_tokens_of(caller), _visibility(service, caller)),
     )
     return digest(repr(state))
 
@@ -62,7 +62,7 @@ def moment(service: AppService, caller: Caller) -> str:
     run = service.runs.run
     statuses = [item.status for item in run.items.values()]
     state = (run.id, run.state, run.reason, statuses, len(run.events), run.active and int(time.monotonic()))
-    return digest([*state, service.may_read(caller), service.cache.stored.visibility])
+    return digest([*state, service.may_read(caller), _visibility(service, caller)])
 
 
 def live(service: AppService, caller: Caller) -> str:
@@ -109,12 +109,18 @@ def _parts(service: AppService, caller: Caller, choice: Choice, _version: object
             if caller.is_maintainer and not (run.active or run.state == "paused")
         },
         "configs": service.configs(caller),
+        "texts": service.config_texts(caller),
         "page": stored.catalogue.page(choice.query, choice.page) if may_read else None,
         "query": choice.query,
         "plan": _plan(service, options) if caller.is_maintainer else None,
         "records": _records(service) if caller.is_maintainer else [],
     }
     return {name: render(name, **values) for name in PARTS}
+
+
+def _visibility(service: AppService, caller: Caller) -> str | None:
+    """A maintainer sees everything, so the store need not be asked."""
+    return None if caller.is_maintainer else service.visibility.now()
 
 
 def _families(rows: Sequence[Row]) -> dict[str, list[Row]]:

@@ -106,7 +106,8 @@ class Jobs:
     def __init__(
         self, run: Run, cache: StoreCache, found: Sequence[JobInfo], preloader: Preloader, history: History
     ) -> None:
-        planned = {job.label: job for job in self._planned(run, cache)}
+        confirmed = {each.job for each in run.confirmed.values()}
+        planned = {job.label: job for job in self._planned(run, cache) if job.id in confirmed}
         self._run = run
         self._found = found
         self.batch = jobs.Batch(
@@ -117,9 +118,10 @@ class Jobs:
             namespace=run.options.namespace,
             run=run.id,
             is_new=not run.is_restored,
+            limits={label: each.dollars for label, each in run.confirmed.items()},
             before_checking=preloader.load,
             # Before a Job costs money, the store has to know which namespace to look for it in.
-            before_submitting=history.send,
+            before_submitting=history.require_sent,
         )
 
     def outcomes(self) -> Iterator[Outcome]:
