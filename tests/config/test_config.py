@@ -44,6 +44,11 @@ def test_every_shipped_config_is_valid(name):
         ("extends = '~nobody-at-all/base.toml'", "the home of no user"),
         ('extends = "base\\u0000.toml"', "has a NUL character"),
         pytest.param("random" + ".a" * 3000 + " = 1", "nested too deeply", id="deep"),
+        pytest.param("a." * 400_000 + "a = 1", "nested too deeply", id="a key that takes minutes to parse"),
+        pytest.param("x = {" + "'a' . " * 100_000 + "a = 1}", "nested too deeply", id="quoted"),
+        pytest.param(
+            f"descriptio = '{'a.' * 99}' # {'b.' * 99}\n" + MINIMAL, "`description`", id="dots in text"
+        ),
         ("setup = 'model.py'\n" + MINIMAL, "Write it like file.py:function"),
         ("setup = 'lost.py:make'\n" + MINIMAL, "The path in `setup` is relative to the config"),
         ("requirements = ['timm']\n" + MINIMAL, "are for a `setup`"),

@@ -23,6 +23,11 @@ import tomllib
 
 _MAX_DEPTH = 32
 """Of tables and arrays, and of configs that extend each other."""
+_STRING_OR_COMMENT = re.compile(
+    r""""{3}(?:[^\\]|\\.)*?(?:"{3,5}|\Z)|'{3}.*?(?:'{3,5}|\Z)|"(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#[^\n]*""",
+    re.DOTALL,
+)
+_SEPARATOR = re.compile(r"[=,\n]")
 
 
 def shipped() -> dict[str, Path]:
@@ -111,6 +116,8 @@ def _with_plain_line_ends(text: str) -> str:
 
 def _parsed(text: str, label: str) -> dict[str, Any]:
     try:
+        if any(each.count(".") > _MAX_DEPTH for each in _SEPARATOR.split(_STRING_OR_COMMENT.sub("", text))):
+            raise RecursionError  # the parser takes quadratic time for the parts of a key
         table = tomllib.loads(text)
         _require_shallow(table, _MAX_DEPTH)
         return table
