@@ -103,13 +103,13 @@ def test_the_main_process_traces_for_a_gpu_that_it_only_claims_and_the_worker_ag
 import inspect, torch
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
 from aotpress.core.calls import Call
-from aotpress.tracing.snapshot import Snapshot
-from aotpress.tracing.trace import first_trace
+from aotpress.tracing.reads.snapshot import Snapshot
+from aotpress.tracing.trace import Subject, first_trace
 
 block = FluxSingleTransformerBlock(32, 2, 16).to("cuda")
 tensors = [torch.randn(shape).to("cuda") for shape in ((1, 8, 32), (1, 4, 32), (1, 32))]
 call = Call.bind(inspect.signature(block.forward), tensors, {})
-arguments = (block, call, call.signature(()), {}, "cuda")
+arguments = (Subject(block, call, call.signature(()), "cuda"), {})
 before = first_trace(*arguments)
 snapshot = Snapshot(before.reads.steps, before.reads.values(block))
 spaces.zero.torch.unpatch()  # as a worker does first

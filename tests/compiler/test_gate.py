@@ -1,6 +1,6 @@
-import contextvars
 import functools
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -14,27 +14,26 @@ from aotpress.compiler.targets import find_targets
 from aotpress.compiler.verify import Verifier
 from aotpress.compiler.verify_lora import weak_lora_check
 from aotpress.config import Gate
+from aotpress.core import accuracy
 from aotpress.core.accuracy import compare
 from aotpress.core.calls import Call
 from aotpress.events import Log
 from aotpress.serving.guard import Guard
+from flaws import miscompile
 
 
-class TwoFaced(nn.Module):
-    """Traces as something a thousandth away from what it computes eagerly, behind a large residual stream."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(toys.WIDTH))
-
+class Residual(nn.Module):
     def forward(self, x):
-        return x + torch.sin(x) * self.weight * (1.001 if torch.compiler.is_compiling() else 1.0)
+        return x + torch.sin(x)
 
 
-def test_a_graph_that_computes_something_else_is_refused_and_nothing_is_published(tmp_path):
-    model = TwoFaced().to(toys.DEVICE)
+def test_a_graph_that_computes_something_else_is_refused_and_nothing_is_published(tmp_path, monkeypatch):
+    """It is off by a thousandth of the update, behind a large residual stream."""
+    miscompile(monkeypatch, lambda result: [result + 0.001])
     with pytest.raises(aotpress.GateError, match="does not match eager"):
-        aotpress.publish(model, [lambda: model(100 * toys.inputs()[0])], name="wrong", to=tmp_path)
+        aotpress.publish(
+            model := Residual(), [lambda: model(100 * toys.inputs()[0])], name="wrong", to=tmp_path
+        )
     assert list(tmp_path.iterdir()) == []
     assert "forward" not in vars(model)
 
@@ -56,9 +55,6 @@ def test_the_manifest_shows_another_block_and_both_ends_of_the_range(toy_package
     assert all(check.error <= check.bound < 2e-4 for check in graph.checks)
 
 
-FLAW = contextvars.ContextVar("flaw", default=None)
-
-
 class Subtle(nn.Module):
     """Compiled once without a flaw. With one, eager and the graph differ in a way that is easy to miss."""
 
@@ -67,10 +63,7 @@ class Subtle(nn.Module):
         self.modulation = nn.Parameter(torch.zeros(toys.WIDTH))
         self.weight = nn.Parameter(torch.randn(toys.WIDTH))
 
-    def forward(self, x, y):
-        flaw = None
-        if type(x) is torch.Tensor:  # no trace sees it, so it is left to the gate
-            flaw = FLAW.get()
+    def forward(self, x, y, flaw=None):
         branch, update = torch.cos(y), torch.sin(x * self.weight)
         parts = {"branch": branch, "update": update, "side": update * 1e-6}
         parts |= (flaw and flaw(self, x, y, parts)) or {}
@@ -87,11 +80,18 @@ def verify(request, tmp_path_factory):
     built = aotpress.publish(model, examples, name="subtle", to=store, targets=["*"], axes=axes).manifest
 
     def verify(flaw=None, **bounds):
-        context = contextvars.copy_context()
-        context.run(FLAW.set, flaw)
-        seen = context.run(capture, find_targets(model, ["*"]), examples)
+        """Eager alone gets the flaw. If a trace saw it, the guard would refuse before the gate could."""
+
+        def flawed(module):
+            return lambda x, y, **_: Subtle.forward(module, x, y, flaw)
+
+        seen = capture(find_targets(model, ["*"]), examples)
+        for group in seen.groups.values():
+            for record in (*group.first.values(), *group.last.values()):
+                record.outputs.clear()
         verifier = Verifier(built, store / built.folder, seen, seen, Gate(**bounds), {}, Log("subtle", print))
-        return context.run(verifier.verify, built.graphs[0])
+        with mock.patch.object(accuracy, "original_forward", flawed):
+            return verifier.verify(built.graphs[0])
 
     verify.model, verify.weight, verify.x = model, model[0].weight.clone(), x
     return verify
@@ -112,6 +112,8 @@ FLAWS = {
         {"update": torch.sin(x * v.weight)} if m is v.model[0] else None
     ),
     "in one element": lambda v, m, x, y, p: {"update": p["update"] + 3 * (x == x.max())},
+    "in its strides": lambda v, m, x, y, p: {"side": p["side"].mT.contiguous().mT},
+    "in the memory that it shares": lambda v, m, x, y, p: {"side": y.copy_(p["side"])},
     "by a NaN": lambda v, m, x, y, p: {"side": p["side"] / 0 * 0},
     "in its dtype": lambda v, m, x, y, p: {"side": p["side"].double()},
 }
@@ -119,7 +121,10 @@ FLAWS = {
 
 @pytest.mark.parametrize("name", FLAWS)
 def test_a_graph_that_is_subtly_wrong_is_refused(verify, name):
-    with pytest.raises(aotpress.GateError, match=r"does not match eager|eager returns NaN|the graph returns"):
+    with pytest.raises(
+        aotpress.GateError,
+        match=r"does not match eager|eager returns NaN|the graph returns|strides|shares its memory",
+    ):
         verify(functools.partial(FLAWS[name], verify))
 
 
@@ -171,8 +176,18 @@ class Centred(nn.Module):
         return x.sin() - x.mean(0)
 
 
-def test_code_that_mixes_the_samples_of_a_batch_is_not_served_one_by_one(tmp_path):
-    model, axes = Centred(), {"batch": {"dims": ["x[0]"], "range": [1, 4], "per_sample": True}}
+class AttendsToTheFirst(nn.Module):
+    """As StyleAligned does. Its norm would cancel a factor between the samples."""
+
+    def forward(self, x):
+        y = nn.functional.layer_norm(x, [toys.WIDTH])
+        keys = torch.cat([y, y[:1].expand_as(y)], dim=1)
+        return x + nn.functional.scaled_dot_product_attention(y, keys, keys)
+
+
+@pytest.mark.parametrize("cls", [Centred, AttendsToTheFirst])
+def test_code_that_mixes_the_samples_of_a_batch_is_not_served_one_by_one(tmp_path, cls):
+    model, axes = cls(), {"batch": {"dims": ["x[0]"], "range": [1, 4], "per_sample": True}}
     with pytest.raises(aotpress.GateError, match=r"batch=[2-4]"):
         aotpress.publish(model, [lambda: model(toys.inputs()[0])], name="mixed", to=tmp_path, axes=axes)
 

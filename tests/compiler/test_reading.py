@@ -23,7 +23,7 @@ from aotpress.compiler.targets import find_targets
 from aotpress.core.calls import Call
 from aotpress.format.manifest import Manifest
 from aotpress.sources.random_weights import random_module
-from aotpress.tracing.trace import first_trace
+from aotpress.tracing.trace import Subject, first_trace
 
 TABLE = torch.linspace(1, 2, 8, device=toys.DEVICE)
 
@@ -151,9 +151,8 @@ def digest_for_a_gpu(function):
     model = Calls(function)
     call = Call.bind(inspect.signature(model.forward), toys.inputs()[:1], {})
     on_gpu = {"x": call.signature().tensors["x"].model_copy(update={"device": "cuda"})}
-    return first_trace(
-        model, call, call.signature().model_copy(update={"tensors": on_gpu}), {}, "cuda"
-    ).digest
+    signature = call.signature().model_copy(update={"tensors": on_gpu})
+    return first_trace(Subject(model, call, signature, "cuda"), {}).digest
 
 
 def silu(x):

@@ -10,7 +10,7 @@ from aotpress import sources
 from aotpress.building import workflow
 from aotpress.compiler.capture import capture
 from aotpress.compiler.precision import quantized
-from aotpress.compiler.targets import find_targets
+from aotpress.compiler.targets import targets_of
 from aotpress.config import parse_config, read_config
 from aotpress.events import Log
 from aotpress.sources.random_weights import make
@@ -130,7 +130,7 @@ def test_it_builds_with_loras_and_serves_another_call(name, tmp_path):
 def test_its_fp8_twin_exports_with_the_layers_that_it_names(name, matmuls, monkeypatch):
     config = parse_config(f"extends = '{name}-fp8'\n{NARROW[name]}", "narrow").randomised()
     workload = sources.prepare(config, Log("narrow", print)).load("cpu")
-    groups = capture(find_targets(workload.model, config.targets), workload.examples(seed=1)).groups.values()
+    groups = capture(targets_of(workload.model, config), workload.examples(seed=1)).groups.values()
     with quantized(workload.model, config, restore=False):
         found = set()
         for group in groups:

@@ -11,6 +11,7 @@ from torch import nn
 import aotpress
 import toys
 from aotpress.compiler import verify
+from flaws import miscompile
 
 
 @dataclass
@@ -79,13 +80,36 @@ def test_a_container_that_the_module_also_reads_runs_eager(store):
     assert "also reaches its argument `state.frames` by another name" in report.reasons[0]
 
 
-def test_the_gate_checks_the_state_too(tmp_path):
-    class Flawed(nn.Module):
+def test_a_dataclass_is_all_its_attributes_and_not_only_its_fields(tmp_path):
+    @dataclass
+    class Options:
+        skip = False
+
+        def __post_init__(self):
+            self.shift = 1.0
+
+    def forward(_, x, options):
+        options.residual = result = x if options.skip else x.sin() + options.shift
+        return result * 2
+
+    model, x = type("Shifted", (nn.Module,), {"forward": forward})(), toys.inputs()[0]
+    aotpress.publish(model, [lambda: model(x, Options())], name="shifted", to=tmp_path)
+    report = aotpress.load(model, tmp_path)
+    for changes in ({}, {"shift": 0.1}, {"skip": True}):
+        ours, theirs = Options(), Options()
+        vars(ours).update(changes), vars(theirs).update(changes)
+        torch.testing.assert_close((model(x, ours), vars(ours)), (forward(model, x, theirs), vars(theirs)))
+    assert (report.compiled_calls, report.eager_calls) == (1, 2)
+
+
+def test_the_gate_checks_the_state_too(tmp_path, monkeypatch):
+    class Caching(nn.Module):
         def forward(self, x, cache):
-            cache[0] = x * (1.001 if torch.compiler.is_compiling() else 1.0)
+            cache[0] = x.cos()
             return x.sin()
 
-    model = Flawed()
+    model = Caching()
+    miscompile(monkeypatch, lambda result, state: (result, state * 1.001))
     with pytest.raises(aotpress.GateError, match=r"does not match eager on .* cache\.0"):
         aotpress.publish(model, [lambda: model(toys.inputs()[0], [None])], name="flawed", to=tmp_path)
 

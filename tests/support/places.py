@@ -1,11 +1,15 @@
 """Small models that keep one number in any place that Python has, and read it in any way."""
 
 import collections
+import contextlib
 import contextvars
 import copy
+import ctypes
 import dataclasses
 import enum
 import functools
+import itertools
+import logging
 import operator
 import os
 import threading
@@ -16,6 +20,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 import toys
 
@@ -31,14 +36,19 @@ class Holder:
     read: str
     write: Callable | None = None
     write_unread: Callable | None = None
+    is_guarded: bool = True
+    """Otherwise a model that reads it runs eager."""
+    is_shared: bool = True
+    """Between threads."""
 
 
-def _attribute(make, read="{}.value"):
+def _attribute(make, read="{}.value", **facts):
     return Holder(
         make,
         read,
         lambda holder, value: setattr(holder, "value", value),
         lambda each: setattr(each, "spare", 7),
+        **facts,
     )
 
 
@@ -69,6 +79,51 @@ class Options:
 
     def __getitem__(self, name):
         return vars(self)[name]
+
+    through_attrgetter = property(operator.attrgetter("value"))
+
+    @contextlib.contextmanager
+    def entered(self):
+        yield self.value
+
+    def generated(self):
+        yield self.value
+
+
+def _entered(manager):
+    with manager as value:
+        return value
+
+
+def _matched(options):
+    match options:
+        case Options(value=value):
+            return value
+
+
+class AttributeDict(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
+def _singleton(value):
+    (get := functools.cache(lambda: Options(value)))()
+    return get
+
+
+def _memoised(value):
+    (get := functools.lru_cache(lambda: box[0])).box = box = [value]
+    get()
+    return get
+
+
+def _forget(get, value):
+    get.box[0] = value
+    get.cache_clear()
+    get()
+
+
+def _by_weak_key(value):
+    return weakref.WeakKeyDictionary({Options: value})
 
 
 class Child(Options):
@@ -143,7 +198,7 @@ HOLDERS = {
     "class": _attribute(lambda value: type("Settings", (), {"value": value})),
     "Python module": _attribute(lambda value: _filled(types.ModuleType("settings"), value)),
     "function attribute": _attribute(lambda value: _filled(lambda: 0, value)),
-    "thread-local": _attribute(lambda value: _filled(threading.local(), value)),
+    "thread-local": _attribute(lambda value: _filled(threading.local(), value), is_shared=False),
     "torch module": _attribute(lambda value: _filled(Layer(), value), "{}.forward()"),
     "base class": Holder(
         lambda value: type("Derived", (type("Base", (), {"value": value}),), {})(),
@@ -180,8 +235,35 @@ HOLDERS = {
         "{}('value')",
         lambda each, value: each.__self__.update(value=value),
     ),
-    "context variable": Holder(_variable, "{}.get()", lambda holder, value: holder.set(value)),
+    "context variable": Holder(
+        _variable, "{}.get()", lambda holder, value: holder.set(value), is_shared=False
+    ),
     "weak reference": Holder(_referenced, "{}().value", lambda each, value: setattr(each(), "value", value)),
+    "cached singleton": Holder(_singleton, "{}().value", lambda get, value: setattr(get(), "value", value)),
+    "cache that is cleared": Holder(_memoised, "{}()", _forget),
+    "callback of pytree": _attribute(Options, "tree_map(lambda each: [each.value], {})[0]"),
+    "callback of map": _attribute(Options, "next(map(lambda each: each.value, [{}]))"),
+    "property of native code": _attribute(Options, "{}.through_attrgetter"),
+    "dict with attributes": _attribute(lambda value: AttributeDict(value=value)),
+    "context manager": _attribute(Options, "entered({}.entered())"),
+    "generator": _attribute(Options, "next({}.generated())"),
+    "match statement": _attribute(Options, "matched({})"),
+    "tag on a tensor": _attribute(lambda value: _filled(torch.zeros(1), value)),
+    "ChainMap": _item(lambda value: collections.ChainMap({}, _mapping(value)), "{}['value']"),
+    "weak keys": Holder(_by_weak_key, "{}[Options]", lambda each, value: each.update({Options: value})),
+    "proxy of a dict": Holder(lambda value: types.MappingProxyType(_mapping(value)), "{}['value']"),
+    "dict by id": Holder(
+        lambda value: {id(Options): value},
+        "{}[id(Options)]",
+        lambda each, value: each.update({id(Options): value}),
+    ),
+    "dict by thread": Holder(
+        lambda value: collections.defaultdict(lambda: value), "{}[threading.get_ident()]", is_guarded=False
+    ),
+    "weak proxy": _attribute(lambda value: weakref.proxy(_referenced(value)()), is_guarded=False),
+    "native object": _attribute(lambda value: ctypes.py_object(value), is_guarded=False),
+    "endless iterator": Holder(itertools.repeat, "next({})", is_guarded=False),
+    "eval": _attribute(Options, "eval('each.value', dict(each={}))", is_guarded=False),
 }
 
 
@@ -206,6 +288,13 @@ NUMBERS = {
     "a dict's key": Holder(lambda value: {value: 0}, "max({})"),
     "set": Holder(lambda value: {value}, "max({})", lambda each, value: each.clear() or each.add(value)),
     "code": Holder(lambda value: eval(f"lambda: {value}"), "{}()"),
+    "format": _attribute(Options, "float(format({}.value))"),
+    "format string": _attribute(Options, "float('{{0.value}}'.format({}))", is_guarded=False),
+    "level of a logger": Holder(
+        lambda value: logging.Logger("gain", int(2 * value)),
+        "({}.getEffectiveLevel() / 2)",
+        lambda each, value: each.setLevel(int(2 * value)),
+    ),
     "environment": Holder(
         _in_the_environment,
         "float(os.environ.get({}))",
@@ -232,6 +321,10 @@ class Model:
             f"    def forward(self, x):\n        {body}\n        return super().forward(x) + {source}"
         )
         self._globals = {"nn": nn, "os": os, "copy": copy, "operator": operator, "__name__": "generated"}
+        self._globals |= {"entered": _entered, "matched": _matched, "tree_map": tree_map}
+        self._globals |= {"Options": Options, "threading": threading}
+        self.is_guarded = all(each.is_guarded for each in holders)
+        self.is_shared = all(each.is_shared for each in holders)
         exec(self.source, self._globals)
         torch.manual_seed(0)
         self.block = self._globals["Gain"](4, 4).to(toys.DEVICE).requires_grad_(False)

@@ -168,7 +168,7 @@ class _WarmUpBuilder(LiveBuilder):
             return AlreadyPublished()
         calls = [record.call for record in seen.records]
         axes = spec_axes(self.optimizer.specs or {}, calls, whole, log) or family_axes(model, calls)
-        config = self.config.model_copy(update={"axes": axes})
+        config = self.config.model_copy(update={"axes": axes, "targets": tuple(find_targets(model, None))})
         return build(self.workload, config, self.build_key, environment_of(seen), folder, log)
 
 

@@ -15,7 +15,7 @@ from ..building.package import capture_calls
 from ..building.workflow import Result, build_and_publish
 from ..compiler.behaviour import Behaviour
 from ..compiler.capture import Capture
-from ..compiler.targets import find_targets
+from ..compiler.targets import targets_of
 from ..config import Config, read_config, validated
 from ..core.lora import lora_removed
 from ..environment import Environment, detect, library_versions
@@ -62,7 +62,7 @@ def publish(
         raise ConfigError("`publish` makes no samples, so `gate.psnr` would bound nothing. Remove it.")
     store, workload, log = open_store(to, token, private), LiveWorkload(model, examples), Log(name, to_logger)
     with as_build_errors(name):
-        with lora_removed(*find_targets(model, config.targets).values()):  # a package serves any
+        with lora_removed(*targets_of(model, config).values()):  # a package serves any
             seen = capture_calls(workload, config, seed=1)
         build_key = live_build_key(
             config, _outline(seen), (each.module for each in seen.records), max_autotune

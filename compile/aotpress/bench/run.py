@@ -22,7 +22,7 @@ from .. import sources
 from ..building.state import state_of
 from ..compiler.capture import capture
 from ..compiler.precision import quantized
-from ..compiler.targets import find_auxiliary, find_targets
+from ..compiler.targets import find_auxiliary, targets_of
 from ..config import Config
 from ..core.forward import PATCHED
 from ..core.modules import components
@@ -150,7 +150,7 @@ class Benchmark:
         self._store = open_store(source)
         self._folder = folder
         self._log = log
-        self._targets = find_targets(workload.model, config.targets)
+        self._targets = targets_of(workload.model, config)
         self._denoiser, self.step = denoising_step(workload, config)
         self._request = partial(workload.request, steps) if steps else None
         self._components = components(workload.model) if steps else {}

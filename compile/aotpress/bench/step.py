@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..compiler.capture import first_call
-from ..compiler.targets import find_targets
+from ..compiler.targets import targets_of
 from ..config import Config
 from ..core.modules import named_modules
 from ..sources.base import Workload
@@ -22,7 +22,7 @@ class Step(NamedTuple):
 
 def denoising_step(workload: Workload, config: Config) -> Step:
     """The first call that the first example makes to the component with the targets. It has not run yet."""
-    target = next(iter(find_targets(workload.model, config.targets)))
+    target = next(iter(targets_of(workload.model, config)))
     denoiser = named_modules(workload.model)[target.partition(".")[0]]
     args, kwargs = first_call(denoiser, workload.examples(seed=0)[0])
     return Step(denoiser, torch.no_grad()(lambda: denoiser(*args, **kwargs)))

@@ -15,7 +15,7 @@ from ..compiler.inductor import start_workers
 from ..compiler.lora_inputs import lora_targets
 from ..compiler.precision import Precision, quantized
 from ..compiler.stock_format import StockFormat
-from ..compiler.targets import find, find_auxiliary, find_targets
+from ..compiler.targets import find, find_auxiliary, targets_of
 from ..compiler.verify import Verifier
 from ..config import Config, suggestion
 from ..core.collector import frozen
@@ -59,7 +59,7 @@ def compiling(
     """
     require_support(config.quantize, environment)
     start_workers(environment)
-    model, targets = workload.model, find_targets(workload.model, config.targets)
+    model, targets = workload.model, targets_of(workload.model, config)
     lora = lora_targets(model, targets, config.lora, log)
     with (
         unpatched(model),
@@ -171,13 +171,13 @@ class Compilation:
 
     def _coverage(self, graphs: Sequence[Graph]) -> float | None:
         workload = self._workload
-        modules, targets = named_modules(workload.model), find_targets(workload.model, self._config.targets)
+        modules, targets = named_modules(workload.model), targets_of(workload.model, self._config)
         return coverage(modules, targets, graphs, workload.examples(1)[0], workload.may_be_interrupted)
 
 
 def capture_calls(workload: Workload, config: Config, seed: int) -> Capture:
     """The calls that the examples make to the config's targets."""
-    targets = find_targets(workload.model, config.targets) | find_auxiliary(workload.model, config)
+    targets = targets_of(workload.model, config) | find_auxiliary(workload.model, config)
     found = capture(targets, workload.examples(seed))
     if not found.groups and not found.unsupported:
         raise BuildError(

@@ -8,7 +8,7 @@ import json
 from .. import sources
 from ..compiler import passes
 from ..compiler.precision import quantization_rules
-from ..compiler.targets import find, find_auxiliary, find_targets
+from ..compiler.targets import find, find_auxiliary, targets_of
 from ..config import Config
 from ..core.modules import named_modules
 from ..environment import expected
@@ -30,7 +30,7 @@ def review(config: Config, log: Log) -> None:
         _require_prompts(config, source.cls)
         modules = named_modules(model := source.outline())
         find_auxiliary(model, config)
-        quantization_rules(config, modules, find_targets(model, config.targets))
+        quantization_rules(config, modules, targets_of(model, config))
         for name, axis in config.axes.items():
             if axis.targets:
                 find(axis.targets, modules, f"The `targets` of the axis `{name}`")

@@ -28,6 +28,7 @@ class Behaviour:
     """The weight of each use."""
     layers: list[nn.Linear]
     """One for each call of a linear layer."""
+    factors: tuple[float, ...]
 
     @classmethod
     def of(cls, module: nn.Module, call: Call, device: str, unread: Collection[str] = ()) -> Behaviour:
@@ -38,11 +39,10 @@ class Behaviour:
         cls, module: nn.Module, call: Call, device: str, signature: Signature, sizes: Mapping[str, int]
     ) -> Behaviour:
         with torch.no_grad(), autocast(call.autocast):
-            trace = Tracer(signature, device).current(module, call, sizes, sizes, None, watch := Watch())
-        values = watch.snapshots[trace].values
-        return cls(
-            trace, [values[read] for read in trace.uses], [values[each.read] for each in trace.layer_calls]
-        )
+            found = Tracer(signature, device).current(module, call, sizes, sizes, None, Watch())
+        trace, values = found.trace, found.snapshot.values
+        layers = [values[each.read] for each in trace.layer_calls]
+        return cls(trace, [values[read] for read in trace.uses], layers, found.factors(call) or ())
 
     def weights(self) -> dict[str, Tensor]:
         """Each once, by path, in the order of their first use. Raises BuildError if the trace failed."""
@@ -91,7 +91,7 @@ def recorded_operations(
         if any(trace.holds_at(each) for trace in traces):
             continue
         found = Behaviour.at(module, call, device, signature, each)
-        is_alike = set(map(id, found.uses)) == indices.keys() and found.trace.factors == tuple(factors)
+        is_alike = set(map(id, found.uses)) == indices.keys() and found.factors == tuple(factors)
         if not found.trace.failure and is_alike:
             yield found.trace.operations([indices[id(tensor)] for tensor in found.uses])
         elif not traces:

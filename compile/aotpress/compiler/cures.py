@@ -9,12 +9,12 @@ from torch import nn
 from ..errors import Error, summary
 from ..tracing.errors import forward_line, located
 
-_WHILE_COMPILING = "while `torch.compiler.is_compiling()`"
 _CURES = {
-    r"branches on a tensor's values": f"Use `torch.where`, or skip that line {_WHILE_COMPILING}.",
-    r"unhashable type: non-nested SymInt|fills the cache": (
-        f"A size that varies cannot be the key of a cache. Bypass the cache {_WHILE_COMPILING}."
+    r"branches on a tensor's values": "Use `torch.where`, or move that line out of this module.",
+    r"unhashable type: non-nested SymInt|fills the cache|key of a cache": (
+        "What varies from call to call cannot be the key of a cache. Compute the value without the cache."
     ),
+    r"while it is compiled": "Make the same operations whatever `torch.compiler.is_compiling()` says.",
     r"\.numpy\(\)|data is not allocated|data pointer": (
         "Keep those values in tensors, or move that line out of the modules that are to be compiled."
     ),
@@ -23,7 +23,7 @@ _CURES = {
     r"operator that takes functions": "Use attention with a plain mask, or a custom operation.",
     r"fixes the sizes": "Keep sizes away from NumPy, `int` and `range`, or name its blocks as `targets`.",
     r"register_fake|fake impl|Meta tensors": "Give the operation a fake kernel, with `register_fake`.",
-    r"it calls `|it changes `": f"Skip that {_WHILE_COMPILING}, or do it outside this module.",
+    r"it (calls|changes|enters|logs) ": "Do that outside this module.",
 }
 _OTHERWISE = "Write that in plain torch operations, or name `targets` that leave it out."
 _HAS_LINE = re.compile(r", at \S+:\d+")

@@ -30,7 +30,7 @@ from ..errors import BuildError
 from ..format.signature import NOTHING, Output, Signature, TensorSpec
 from ..quantization import names_for
 from ..tracing.errors import located
-from ..tracing.sizes import spelt_out, written
+from ..tracing.operations.sizes import spelt_out, written
 from . import workarounds
 from .behaviour import Behaviour
 from .dynamic_shapes import AxisError, DimRef, DynamicDim
@@ -75,7 +75,7 @@ class TracedModule:
     ) -> None:
         behaviour = Behaviour.of(module, call, environment.device)
         self.weights = behaviour.weights()
-        self.factors = behaviour.trace.factors
+        self.factors = behaviour.factors
         self.custom_operations = tuple(sorted(behaviour.trace.custom_operations))
         self.has_layers = bool(behaviour.layers) and type(module) is not nn.Linear
         self.with_lora = functools.partial(
@@ -102,7 +102,7 @@ class TracedModule:
                 bindings.replaced([given.get(id(each), each) for each in bindings.tensors]),
                 PassManager(passes, context) as manager,
                 Substitution({key: given[key] for key in outside}) if outside else nullcontext(),
-                factors_substituted(behaviour.trace, factors, environment.device),
+                factors_substituted(behaviour, factors, environment.device),
                 lora_applied(layers, lora),
                 workarounds.EqualKeysAndValues(),
             ):

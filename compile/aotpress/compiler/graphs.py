@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from ..core.structure import Structure
 from ..core.timing import milliseconds
 from ..core.weights import Weights
 from ..environment import Environment
-from ..errors import BuildError, is_out_of_memory
+from ..errors import BuildError, GuardError, is_out_of_memory
 from ..events import Log, redact
 from ..format import structure_file, symbols
 from ..format.graph import CompiledGraph, ExportedGraph, graph_stem, lora_file
@@ -40,6 +40,7 @@ from .per_sample import BatchAxis
 from .purity import require_pure
 from .sharing import joined
 from .size_arguments import with_size_arguments
+from .strides import with_strides
 
 _MIN_SPEED_RATIO = 0.995
 """Less than half a percent is noise."""
@@ -119,8 +120,15 @@ class Compiler:
             Refusal(tuple(paths), f"{_named(modules[paths[0]], paths[0])}: {why}")
             for why, paths in unsupported.items()
         ]
-        device = self._environment.device
-        for group in with_size_arguments(joined(capture.groups.values(), device), axes_of, device):
+        device, traceable = self._environment.device, []
+        for group in capture.groups.values():
+            try:
+                Behaviour.of((first := group.records[0]).module, first.call, device)
+                traceable.append(group)
+            except GuardError as error:
+                cause = f"{_named(first.module, first.path)}: {explained(error, first.module)}"
+                refusals.append(Refusal(tuple(group.paths), redact(cause)))
+        for group in with_size_arguments(joined(traceable, device), axes_of, device):
             record, axes = group.records[0], axes_of(group)
             if is_auxiliary and (reason := out_of_range([each.call for each in group.records], axes)):
                 self._log.warning(f"{record.path} is left to eager: {reason}")
@@ -170,10 +178,7 @@ class Compiler:
             signature = pending.graph.signature
             left = [record for record in waiting if not accepts(signature, record.call)]
             if len(left) == len(waiting):
-                lora = {self._folder / pending.graph.lora_file: pending.lora} if pending.lora else {}
-                for file, future in (pending.files | lora).items():
-                    future.exception()
-                    file.unlink(missing_ok=True)
+                self._discard(pending)
                 reason = signature.mismatch(left[0].call.constants, left[0].call.tensor_meta())
                 raise AxisError(
                     f"its graph serves none of the examples: {reason}. Add an example of another size."
@@ -272,7 +277,18 @@ class Compiler:
             custom_operations=traced.custom_operations,
             factor_count=len(traced.factors),
         )
-        return _PendingGraph(graph, (served or unserved)[0], structure.fingerprint, files, lora)
+        pending = _PendingGraph(graph, (served or unserved)[0], structure.fingerprint, files, lora)
+        try:
+            return replace(pending, graph=with_strides(graph, served, device)) if served else pending
+        except GuardError:
+            self._discard(pending)
+            raise
+
+    def _discard(self, pending: _PendingGraph) -> None:
+        lora = {self._folder / pending.graph.lora_file: pending.lora} if pending.lora else {}
+        for file, future in (pending.files | lora).items():
+            future.exception()
+            file.unlink(missing_ok=True)
 
     def _serves_lora(self, group: CallGroup) -> bool:
         """Its modules may be the blocks of a target that did not compile as a whole."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from ..config import Axis
 from ..core.calls import Call
@@ -63,11 +64,21 @@ def for_one_sample(signature: Signature) -> Signature:
     return signature.model_copy(update={"tensors": tensors, "axes": axes, "per_sample": None})
 
 
-def with_distinct_samples(call: Call, dims: Mapping[str, int]) -> Call:
-    """A batch that was extended with copies would hide code that mixes its samples."""
-    changed = {}
+def independent_samples(call: Call, dims: Mapping[str, int]) -> dict[str, Tensor]:
+    """A batch that was extended with copies would hide code that mixes its samples.
+
+    So each further sample is shuffled along each of its dims, which a norm cannot undo, and is scaled, which
+    a mean cannot miss. Its values stay in the range that the model gives them.
+    """
+    generator, changed = torch.Generator().manual_seed(0), {}
     for path, dim in dims.items():
-        if (tensor := call.tensors[path]).is_floating_point():
-            gains = torch.linspace(1, 0.4, tensor.shape[dim], dtype=tensor.dtype, device=tensor.device)
-            changed[path] = (tensor.movedim(dim, -1) * gains).movedim(-1, dim).contiguous()
-    return call.with_tensors(changed)
+        first, *others = call.tensors[path].split(1, dim)
+        for index, sample in enumerate(others):
+            for each, size in enumerate(sample.shape):
+                sample = sample.index_select(
+                    each, torch.randperm(size, generator=generator).to(sample.device)
+                )
+            gain = 1 - 0.6 * (index + 1) / len(others)
+            others[index] = sample * gain if sample.is_floating_point() else sample
+        changed[path] = torch.cat([first, *others], dim)
+    return changed

@@ -14,8 +14,8 @@ from ..core.modules import named_modules
 from ..errors import ConfigError
 from ..format.paths import with_wildcards
 from ..quantization import Rules, schemes_in
-from ..quantization.apply import Originals, quantize, scheme_of, swap
-from .targets import find, find_targets
+from ..quantization.apply import Originals, quantize, require_weights, scheme_of, swap
+from .targets import find, targets_of
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,9 @@ class Precision:
 @contextmanager
 def quantized(model: Any, config: Config, restore: bool) -> Iterator[Precision]:
     """Without `restore`, most of the former weights are freed, and the model stays quantised."""
-    modules, targets = named_modules(model), find_targets(model, config.targets)
+    modules, targets = named_modules(model), targets_of(model, config)
     rules = quantization_rules(config, modules, targets)
+    require_weights(modules, rules)
     keep = set(modules.values()) if restore else _one_of_each_layout(targets, rules)
     originals = quantize(modules, rules, keep)
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from ..errors import GateError
 from ..format.graph import CompiledGraph
 from .capture import CapturedCall
 from .dynamic_shapes import corners, resized
-from .per_sample import with_distinct_samples
+from .per_sample import independent_samples
 
 _ALTERED_BYTES = 2e9
 """A whole transformer as one target leaves no room for a copy of all its weights."""
@@ -32,6 +32,9 @@ class Probe:
     @property
     def size(self) -> int:
         return sum(map(Tensor.numel, self.record.call.inputs()))
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Probe:
+        return replace(self, record=replace(self.record, call=self.record.call.with_tensors(tensors)))
 
     def weights(self) -> AbstractContextManager[None]:
         if not self.alter_weights:
@@ -66,9 +69,14 @@ def probes(graph: CompiledGraph, records: Sequence[CapturedCall]) -> Iterator[Pr
             shapes = {
                 path: shape for path, shape in signature.shapes(sizes).items() if path in signature.inputs
             }
-            call = with_distinct_samples(resized(last.call, shapes), signature.sample_dims())
-            record = CapturedCall(last.path, last.module, call)
-            yield Probe(label(record, "resized"), record)
+            record = CapturedCall(last.path, last.module, resized(last.call, shapes))
+            probe = Probe(label(record, "resized"), record)
+            is_a_batch = signature.per_sample and sizes[signature.per_sample] > 1
+            yield (
+                _changed(probe, independent_samples(record.call, signature.sample_dims()))
+                if is_a_batch
+                else probe
+            )
     for record in records:
         unverified -= set(signature.sizes(record.call.tensor_meta()).items())
     if unverified:
@@ -102,23 +110,22 @@ def _corners(graph: CompiledGraph) -> Iterator[tuple[dict[str, int], bool]]:
 
 
 def _altered_probe(record: CapturedCall, label: str) -> Probe:
-    """Each tensor is altered in its own way, so that one passed under two names becomes two.
-
-    Inputs may depend on each other, as two steps of a schedule do. Those that eager cannot take altered stay.
-    """
-
-    def probe(changes: Mapping[str, Tensor], alter_weights: bool) -> Probe:
-        call = record.call.with_tensors(changes)
-        return Probe(label, CapturedCall(record.path, record.module, call), alter_weights)
-
+    """Each tensor is altered in its own way, so that one passed under two names becomes two."""
     apart = {path: _jittered(tensor, seed) for seed, (path, tensor) in enumerate(record.call.tensors.items())}
-    if (everything := probe(apart, alter_weights=True)).is_finite():
+    probe = Probe(label, CapturedCall(record.path, record.module, record.call), alter_weights=True)
+    if (everything := probe.with_tensors(apart)).is_finite():
         return everything
-    alter_weights, kept = probe({}, alter_weights=True).is_finite(), dict[str, Tensor]()
-    for path, tensor in apart.items():
-        if probe(kept | {path: tensor}, alter_weights).is_finite():
-            kept[path] = tensor
-    return probe(kept, alter_weights)
+    return _changed(replace(probe, alter_weights=probe.is_finite()), apart)
+
+
+def _changed(probe: Probe, tensors: Mapping[str, Tensor]) -> Probe:
+    """Inputs may depend on each other, as two steps of a schedule do. One that eager needs as is stays."""
+    if (everything := probe.with_tensors(tensors)).is_finite():
+        return everything
+    for path, tensor in tensors.items():
+        if (further := probe.with_tensors({path: tensor})).is_finite():
+            probe = further
+    return probe
 
 
 def _jittered(tensor: Tensor, seed: int) -> Tensor:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from ..config import Gate
 from ..core.accuracy import compare
 from ..core.calls import Call
-from ..core.containers import Stateful
+from ..core.containers import Stateful, is_plain_class
 from ..core.forward import forwards_replaced, original_forward
 from ..core.modules import components, named_modules
 from ..core.structure import Structure
@@ -73,7 +73,7 @@ class StockFormat:
             bindings, name = Structure.of(record.module).bindings, type(record.module).__name__
             with torch.no_grad():
                 is_stateful = type(record.call.run(original_forward(record.module))) is Stateful
-            if is_stateful or record.call.objects:
+            if is_stateful or any(map(is_plain_class, record.call.classes)):
                 raise _refusal(f"{name} carries state in an argument, which it would not assign")
             saved = set(map(id, record.module.state_dict(keep_vars=True).values()))
             for path, tensor in bindings.items():

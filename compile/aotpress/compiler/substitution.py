@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from ..core.factors import factor_position, replaced
 from ..errors import BuildError
-from ..tracing.factors import FactorLog
-from ..tracing.trace import Trace
+from ..tracing.operations.factors import FactorLog
+from .behaviour import Behaviour
 
 
 class Substitution(TorchFunctionMode):
@@ -31,12 +31,12 @@ class Substitution(TorchFunctionMode):
 
 
 @contextmanager
-def factors_substituted(trace: Trace, inputs: Sequence[Tensor], device: str) -> Iterator[None]:
-    """In the multiplications that `trace` chose."""
-    log = FactorLog(trace.options.factors, (), {})
+def factors_substituted(behaviour: Behaviour, inputs: Sequence[Tensor], device: str) -> Iterator[None]:
+    """In the multiplications that its trace chose."""
+    log = FactorLog(behaviour.trace.options.factors, (), {})
     with _Factors(log, inputs, device) if inputs else nullcontext():
         yield
-    if tuple(log.numbers) != trace.factors:
+    if tuple(log.numbers) != behaviour.factors:
         raise BuildError("it multiplies by other numbers while it is exported than in eager")
 
 

@@ -11,15 +11,23 @@ from ..config import Config, suggestion
 from ..core.modules import components, named_modules
 from ..errors import ConfigError
 from ..format.paths import contains, path_matches, with_wildcards
+from .parts import blocks_of
 
 _DENOISERS = ("transformer", "unet", "prior", "controlnet")
 
 
-def find_targets(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Module]:
-    """By default, each denoiser's repeated blocks, or all of a denoiser that declares none."""
+def targets_of(model: Any, config: Config) -> dict[str, nn.Module]:
+    """Axes without `targets` are for the arguments of a whole denoiser, if that declares no blocks."""
+    return find_targets(model, config.targets, finds_blocks=not config.axes)
+
+
+def find_targets(
+    model: Any, patterns: Sequence[str] | None, finds_blocks: bool = True
+) -> dict[str, nn.Module]:
+    """By default, each denoiser's repeated blocks, or all of a denoiser that has none."""
     modules = named_modules(model)
     if patterns is None:
-        paths = _defaults(model)
+        paths = _defaults(model, finds_blocks)
     else:
         paths = [path for each in patterns for path in find([each], modules, f"The target {each!r}")]
     # A graph includes all that is inside its module.
@@ -29,7 +37,7 @@ def find_targets(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Mod
 
 def find_auxiliary(model: Any, config: Config) -> dict[str, nn.Module]:
     """Without those that overlap a target, as inherited ones may."""
-    targets = find_targets(model, config.targets)
+    targets = targets_of(model, config)
     return {
         path: module
         for path, module in find_targets(model, config.auxiliary).items()
@@ -50,7 +58,7 @@ def denoisers(model: Any) -> dict[str, nn.Module]:
     return {name: each for name, each in parts if not name or not set(_DENOISERS).isdisjoint(name.split("_"))}
 
 
-def _defaults(model: Any) -> list[str]:
+def _defaults(model: Any, finds_blocks: bool) -> list[str]:
     parts = components(model)
     paths = []
     # A ControlNet is made of its transformer's blocks, and does not say so.
@@ -59,9 +67,19 @@ def _defaults(model: Any) -> list[str]:
     }
     for name, part in denoisers(model).items():
         blocks = [path for path, each in part.named_modules(prefix=name) if type(each).__name__ in repeated]
+        if finds_blocks and not blocks and _is_a_transformer(part):
+            blocks = list(blocks_of(named_modules(model), name))
         paths += blocks or [name]
     if not paths:
         raise ConfigError(
             f"The pipeline has no transformer or UNet. Set `targets` to any of: {', '.join(parts)}."
         )
     return paths
+
+
+def _is_a_transformer(denoiser: nn.Module) -> bool:
+    """One of diffusers' models. A UNet's blocks all differ, and each would need a graph of its own."""
+    names = (each.__name__ for each in type(denoiser).__mro__)
+    return hasattr(denoiser, "_repeated_blocks") and any(
+        "Transformer" in name or "DiT" in name for name in names
+    )

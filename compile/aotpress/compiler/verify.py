@@ -33,7 +33,12 @@ from .attention.checks import kernel_checks, rounding
 from .capture import Capture, CapturedCall
 from .graphs import accepts
 from .probes import Probe, probes
+from .strides import in_any_order
 from .verify_lora import lora_probes, weak_lora_check
+
+
+class _NotServedError(GateError):
+    """The guard has sent a probe to eager."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Verifier:
                     f"{error} Its `forward` is at {forward_line(plain[0].record.module)}. To find the cause, "
                     "build with `passes = false`, and then with `targets` further inside."
                 ) from error
-            lora_checks = self._lora_checks(plain, alone) if graph.lora_sha256 else []
+            graph, lora_checks = self._with_verified_lora(graph, plain)
         return Graph(
             **{name: getattr(graph, name) for name in CompiledGraph.model_fields},
             checks=summarised(checks),
@@ -94,6 +99,17 @@ class Verifier:
         calls, environment = graph.quantized_attention, self.package.environment
         found = kernel_checks(calls, probe, environment) if calls else ()
         return list(enforce_bounds(graph.name, found, Gate(), self.log))
+
+    def _with_verified_lora(
+        self, graph: CompiledGraph, plain: Sequence[Probe]
+    ) -> tuple[CompiledGraph, list[Check]]:
+        """A form that the guard would not run costs the LoRAs alone. One that is wrong fails the gate."""
+        try:
+            return graph, self._lora_checks(plain, self._alone(graph)) if graph.lora_sha256 else []
+        except _NotServedError as error:
+            self.log.warning(f"{graph.name} will run eager with a LoRA. {error.__cause__}")
+            (self.folder / graph.lora_file).unlink()
+            return graph.model_copy(update={"lora_sha256": None, "lora_matches": {}}), []
 
     def _lora_checks(self, plain: Sequence[Probe], alone: Package) -> list[Check]:
         def compiled(record: CapturedCall) -> Any:
@@ -184,11 +200,15 @@ def _run(alike: Sequence[Probe], package: Package, folder: Path) -> list[Check]:
     precision = rounding(package.graphs[0].quantized_attention)
     try:
         with alike[0].weights(), loaded(module, package, folder, strict=True) as report:
+            unordered = in_any_order(package.graphs[0], alike[0].record, package.environment.device)
             for count, probe in enumerate(alike, 1):
                 record = probe.record
-                checks += compare(probe.label, module, record.call, module.forward, record.outputs, precision)
+                checks += compare(
+                    probe.label, module, record.call, module.forward, record.outputs, precision, unordered
+                )
                 if report.compiled_calls != count:
                     raise GateError(f"it did not run on {probe.label}, so it is not verified")
     except (LoadError, GuardError, GateError) as error:
-        raise GateError(f"{name} failed the gate: {error}. Nothing was published.") from error
+        kind = GateError if isinstance(error, GateError) else _NotServedError
+        raise kind(f"{name} failed the gate: {error}. Nothing was published.") from error
     return checks

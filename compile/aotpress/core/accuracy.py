@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from .. import quantization
 from ..errors import GateError
 from ..format.graph import Check
+from . import aliasing
 from .calls import DEVICES, Call, autocast
 from .forward import original_forward
 from .outputs import split_output
@@ -47,18 +48,20 @@ def compare(
     compiled: Callable[..., Any],
     captured: Mapping[str, Tensor] | None = None,
     rounding: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    any_order: Collection[int] | None = None,
 ) -> list[Check]:
     """Run `call` through `compiled` and through the module's own `forward`, and measure each output.
 
     `captured` is what the module returned for this call earlier, and has to be within the bound as well.
     Eager runs under `rounding`, for a precision that the graph has and the module's weights do not bring.
     Raises GateError if it is not, and where there is nothing to measure: another layout, shape or dtype, or
-    no finite number.
+    no finite number. An output may share memory only where eager's does. With `any_order`, it has to
+    share just as eager's does, and have its strides. At those indices, its dims may lie in another order.
     """
     with torch.no_grad(), without_tf32():
         with rounding():
-            layout, eager = split_output(call.mapped(torch.clone).run(original_forward(module)))
-        actual_layout, actual = split_output(call.mapped(torch.clone).run(compiled))
+            layout, eager = split_output((theirs := call.mapped(torch.clone)).run(original_forward(module)))
+        actual_layout, actual = split_output((ours := call.mapped(torch.clone)).run(compiled))
         if actual_layout != layout:
             raise GateError(f"{probe}: the graph's result is not laid out like eager's")
         precise = in_float32(module, call) if _is_in_half(module, call) else {}
@@ -73,6 +76,11 @@ def compare(
 
         for path, expected in eager.items():
             _require_alike(f"{probe}, {path}", actual[path], expected)
+        weights = dict(Structure.of(module).bindings.items())
+        if difference := aliasing.difference(
+            actual, ours.tensors | weights, eager, theirs.tensors | weights, any_order
+        ):
+            raise GateError(f"{probe}, {difference}")
         checks = [judged(path, actual[path]) for path in eager]
         for path, then in (captured or {}).items():
             if path not in eager or then.shape != eager[path].shape or not judged(path, then).passed:

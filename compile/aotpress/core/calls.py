@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from enum import Enum
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ..errors import GuardError
 from ..format.signature import Signature, TensorMeta, TensorSpec
-from .containers import SCALARS, ArgumentState, assemble, is_plain_class, items_of
+from .containers import SCALARS, ArgumentState, assemble, declared_fields, items_of
 
 DEVICES = ("cuda", "cpu")
 MAX_SIZE_ARGUMENT = 2**24
@@ -40,7 +41,7 @@ class Call:
         """Integers that a graph takes as the length of a tensor. Until the call runs, they are that."""
         self.classes: tuple[type, ...] = ()
         """Of the containers. Two classes may have one name, and other methods."""
-        self.objects: dict[str, object] = {}
+        self.containers: dict[str, object] = {}
         self.tensors: dict[str, Tensor] = {}
         self.scalars: dict[str, object] = {}
         self.constants = {f"autocast on {device}": dtype_name(dtype) for device, dtype in autocast.items()}
@@ -59,13 +60,28 @@ class Call:
         }
         return cls(bound, len(args), autocast)
 
-    def key(self) -> Hashable:
-        """Equal for calls that differ only in the values of their tensors."""
+    def key(self, varying: Iterable[str] = ()) -> Hashable:
+        """Equal for calls that differ only in the values of their tensors, and of the `varying` numbers."""
         return (
             self.classes,
-            *self.constants.items(),
-            *((path, each.dtype, each.device, each.shape) for path, each in self.tensors.items()),
+            *self.masked(varying).items(),
+            *(
+                (path, each.dtype, each.device, each.shape, each.stride())
+                for path, each in self.tensors.items()
+            ),
         )
+
+    def masked(self, paths: Iterable[str]) -> dict[str, str]:
+        """The constants, with only the type of each finite number at one of `paths`."""
+        numbers = ((path, self.scalars.get(path)) for path in paths)
+        return self.constants | {
+            path: type(each).__name__
+            for path, each in numbers
+            if type(each) is int or (type(each) is float and math.isfinite(each))
+        }
+
+    def at(self, path: str) -> Any:
+        return next(each[path] for each in (self.tensors, self.containers, self.scalars) if path in each)
 
     def tensor_meta(self) -> dict[str, TensorMeta]:
         return {
@@ -168,10 +184,10 @@ class Call:
                 raise GuardError(
                     f"argument `{path.partition('.')[0]}` refers to itself, or is nested too deeply"
                 )
-            self.constants[path] = f"{type(value).__name__}({', '.join(repr(key) for key, _ in items)})"
+            keys = declared_fields(type(value)) or [key for key, _ in items]
+            self.constants[path] = f"{type(value).__name__}({', '.join(map(repr, keys))})"
             self.classes += (type(value),)
-            if is_plain_class(type(value)):
-                self.objects[path] = value
+            self.containers[path] = value
             for key, item in items:
                 self._add(f"{path}.{key}", item)
         elif isinstance(value, torch.dtype | torch.device | Enum):

@@ -40,8 +40,8 @@ class ArgumentState:
     """What the mutable containers among some arguments held when this was made."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        found = (each for path, value in arguments.items() for each in _mutable(path, value))
-        self.containers = dict(found)
+        self.all_containers = dict(each for path, value in arguments.items() for each in _within(path, value))
+        self.containers = {path: each for path, each in self.all_containers.items() if _is_mutable(each)}
         self._before = {path: dict(items_of(each) or ()) for path, each in self.containers.items()}
 
     def outcome(self, result: Any) -> Any:
@@ -50,7 +50,7 @@ class ArgumentState:
         if not assignments:
             return result
         paths = {id(container): path for path, container in self.containers.items()}
-        for _, each in _mutable("", (result, *(each.value for each in assignments))):
+        for _, each in _within("", (result, *(each.value for each in assignments))):
             if id(each) in paths:  # a graph would make a copy, which later assignments would not reach
                 raise GuardError(f"it carries state, and returns or stores its argument `{paths[id(each)]}`")
         return Stateful(result, assignments)
@@ -93,8 +93,8 @@ def items_of(value: Any) -> list[tuple[Any, Any]] | None:
     if cls is dict:
         return list(value.items())
     if is_record(cls):
-        names = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(value)]
-        return [(name, getattr(value, name)) for name in names]
+        fields = {name: getattr(value, name) for name in declared_fields(cls) if hasattr(value, name)}
+        return list((fields | getattr(value, "__dict__", {})).items())
     if cls is slice:
         return [(name, getattr(value, name)) for name in _SLICE]
     return list(vars(value).items()) if is_plain_class(cls) else None
@@ -105,11 +105,24 @@ def assemble(cls: type, items: Iterable[tuple[Any, Any]]) -> Any:
         return cls([item for _, item in items])
     if cls is slice:
         return slice(*(item for _, item in items))
-    if is_plain_class(cls):
-        made: Any = object.__new__(cls)
-        made.__dict__.update(items)
-        return made
-    return dict(items) if cls is dict else cls(**dict(items))
+    if cls is dict:
+        return dict(items)
+    attributes = dict(items)
+    if issubclass(cls, tuple | dict):  # a named tuple, or one of diffusers' outputs, also keeps them as items
+        fields = {name: attributes.pop(name) for name in declared_fields(cls) if name in attributes}
+        made: Any = cls(**fields)
+    else:  # its `__post_init__` has run, and the program may have changed what that set
+        made = object.__new__(cls)
+    for name, value in attributes.items():
+        object.__setattr__(made, name, value) if is_record(cls) else vars(made).update({name: value})
+    return made
+
+
+def declared_fields(cls: type) -> list[str]:
+    """Of a dataclass or a named tuple. An instance may have further attributes."""
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    return list(getattr(cls, "_fields", ())) if issubclass(cls, tuple) else []
 
 
 def is_record(cls: type) -> bool:
@@ -126,12 +139,15 @@ def is_plain_class(cls: type) -> bool:
     )
 
 
-def _mutable(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _within(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if (items := items_of(value)) is not None:
-        if not isinstance(value, tuple | slice):
-            yield path, value
+        yield path, value
         for key, item in items:
-            yield from _mutable(f"{path}.{key}", item)
+            yield from _within(f"{path}.{key}", item)
+
+
+def _is_mutable(container: object) -> bool:
+    return not isinstance(container, tuple | slice)
 
 
 def _is_same(a: Any, b: Any) -> bool:

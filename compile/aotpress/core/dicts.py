@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from types import MappingProxyType
 from typing import Any
 
 from torch._C._dynamo.guards import dict_version  # CPython's own count of writes, as Dynamo's guards read it
@@ -17,7 +15,7 @@ _COUNTS_EVERY_WRITE = sys.version_info < (3, 13)
 
 def is_versioned(mapping: Any) -> bool:
     """Not an empty dict, since Python 3.12 does not count it as a write when `update` fills one."""
-    return _COUNTS_EVERY_WRITE and type(_behind(mapping)) in (dict, OrderedDict) and len(mapping) > 0
+    return _COUNTS_EVERY_WRITE and type(mapping) in (dict, OrderedDict) and len(mapping) > 0
 
 
 class DictCheck:
@@ -25,7 +23,7 @@ class DictCheck:
 
     def __init__(self, mappings: Iterable[Any], check: Callable[[], bool]) -> None:
         mappings = list({id(each): each for each in mappings}.values())
-        self._dicts = list(map(_behind, mappings)) if all(map(is_versioned, mappings)) else None
+        self._dicts = mappings if all(map(is_versioned, mappings)) else None
         self._check = check
         self._held_at: list[int] | None = None
 
@@ -38,8 +36,3 @@ class DictCheck:
         holds = self._check()
         self._held_at = versions if holds and all(self._dicts) else None
         return holds
-
-
-def _behind(mapping: Any) -> Any:
-    """A class shows its dict through a proxy."""
-    return gc.get_referents(mapping)[0] if type(mapping) is MappingProxyType else mapping

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MULTIPLICATIONS = frozenset(("mul", "multiply", "mul_", "__mul__", "__rmul__", "__imul__"))
+MULTIPLICATIONS = frozenset(("mul", "multiply", "mul_", "__mul__", "__rmul__", "__imul__"))
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def factor_position(func: Callable[..., Any], args: Sequence[Any]) -> int | None:
     """Which of `args` is such a number, if a float32 tensor without dims could take its place."""
-    if getattr(func, "__name__", "") not in _MULTIPLICATIONS or len(args) != 2:
+    if getattr(func, "__name__", "") not in MULTIPLICATIONS or len(args) != 2:
         return None
     for position, other in ((1, args[0]), (0, args[1])):
         if type(args[position]) in (int, float) and isinstance(other, Tensor):

@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, StringConstraints, model_validator
 
 from . import structure_file
-from .operations import Operations
+from .operations import SPELLING, Operations
 from .record import Name, Record
 from .signature import Output, Signature, axis_name
+from .versions import FutureFormatError
 
 _MAX_CHECKS = 64
 
+KNOWN_REQUIREMENTS = frozenset(("result_orders",))
+
+
+def _permutation(order: tuple[int, ...]) -> tuple[int, ...]:
+    if sorted(order) != list(range(len(order))):
+        raise ValueError(f"{order} is no order of dims")
+    return order
+
+
+DimOrder = Annotated[tuple[int, ...], AfterValidator(_permutation)]
+"""From the outermost dim to the innermost."""
 CustomOperation = Annotated[str, StringConstraints(pattern=r"^\w+::\w+$")]
 
 
@@ -51,6 +63,8 @@ class Check(Record):
 
 class ExportedGraph(Record):
     name: Name
+    requires: tuple[str, ...] = ()
+    """The fields that a loader must not ignore. One that does not know them all refuses the package."""
     modules: tuple[str, ...]
     """Paths of the modules that it served in the model it was built from."""
     module_class: str
@@ -64,6 +78,10 @@ class ExportedGraph(Record):
     """Tensors of the module that stay on the CPU while the graph runs on a GPU."""
     channels_last: tuple[str, ...] = ()
     """Arguments of five dims that the native code takes in this layout. It takes the others contiguous."""
+    argument_orders: dict[str, DimOrder] = Field(default_factory=dict)
+    """For the arguments that the examples passed transposed, so that `load` can prepare for those."""
+    result_orders: dict[NonNegativeInt, DimOrder] = Field(default_factory=dict)
+    """By index, the results that eager lays out otherwise than a trace does, for contiguous inputs."""
     auxiliary: bool = False
     """Whether it is for one of the config's `auxiliary` modules."""
     code: str
@@ -101,6 +119,14 @@ class ExportedGraph(Record):
             ):
                 raise ValueError("its operations are for other inputs or axes")
         return self
+
+    @property
+    def channels_last_state(self) -> range:
+        """The outputs for carried state. Those of five dims stay in the layout that the next call takes."""
+        is_carried = self.output.kind == "stateful" and self.matches.get("channels_last")
+        return (
+            range(self.output.items[0][1].tensor_count, self.output.tensor_count) if is_carried else range(0)
+        )
 
     @property
     def file(self) -> str:
@@ -143,6 +169,17 @@ class Graph(CompiledGraph):
     """How far the graph is from the unquantised module, measured like a check's error."""
     eager_ms: float | None = None
     compiled_ms: float | None = None
+
+
+def require_known(graph: Mapping[str, Any]) -> None:
+    """Before the record is validated, since what this release does not know may also look damaged."""
+    spellings = {each.get("spelling", 1) for each in graph["operations"]}
+    unknown = [f"`{each}`" for each in graph.get("requires", ()) if each not in KNOWN_REQUIREMENTS]
+    unknown += [f"operations in spelling {each}" for each in spellings if each > SPELLING]
+    if unknown:
+        raise FutureFormatError(
+            f"requires {unknown[0]}, which this aotpress does not know. Upgrade aotpress."
+        )
 
 
 def summarised(checks: Sequence[Check]) -> tuple[Check, ...]:

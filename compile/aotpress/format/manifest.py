@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError, computed_field
 from ..environment import Environment
 from ..errors import BuildError, DamagedError, NewerFormatError
 from . import versions
-from .graph import Check, CompiledGraph, Graph, speedup
+from .graph import Check, CompiledGraph, Graph, require_known, speedup
 from .record import Name, Record
 
 FILE = "manifest.json"
@@ -196,13 +196,16 @@ class Manifest(VerifiedPackage, BuildKey):
         try:
             require_small(label, path.stat().st_size)
             data = json.loads(path.read_bytes())
-            return cls.model_validate(versions.PACKAGE.upgraded(data) if isinstance(data, dict) else data)
+            if isinstance(data, dict):
+                for graph in (data := versions.PACKAGE.upgraded(data)).get("graphs", ()):
+                    require_known(graph)
+            return cls.model_validate(data)
         except versions.FutureFormatError as error:
             raise NewerFormatError(f"{label} {error}") from None
         except ValidationError as error:
             first = error.errors()[0]
             problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             problem = str(error)
         raise DamagedError(f"{label} is damaged ({problem}). Build the package again.")
 

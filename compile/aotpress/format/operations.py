@@ -10,6 +10,8 @@ from .record import Record
 from .signature import all_hold, is_size_expression
 
 CHECKSUM_LENGTH = 4
+SPELLING = 1
+"""The version of how a trace writes its operations down. Digests of two spellings cannot be compared."""
 
 
 class TraceOptions(Record):
@@ -28,6 +30,7 @@ class TraceOptions(Record):
 class Operations(Record):
     """The ATen operations of one trace. Code that makes the same ones computes what the graph does."""
 
+    spelling: PositiveInt = 1
     digest: str
     checksums: str
     """A few digits for each operation, to find the first that differs."""

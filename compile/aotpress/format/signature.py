@@ -173,6 +173,10 @@ class Output(BaseModel):
     items: tuple[tuple[str, Output], ...] = ()
     """In a stateful node, the result and then each assignment under the path of its container."""
 
+    @property
+    def tensor_count(self) -> int:
+        return (self.kind == "tensor") + sum(node.tensor_count for _, node in self.items)
+
 
 def first_difference(given: Mapping[str, str], built: Mapping[str, str]) -> str | None:
     for path in {**built, **given}:

@@ -12,6 +12,7 @@ from ..environment import Environment
 from ..errors import SetupError
 from ..format.paths import path_matches
 from . import NONE, SCHEMES, Rules, scheme, schemes_in
+from .offloading import held_elsewhere
 
 Originals = dict[nn.Linear, Tensor]
 
@@ -31,15 +32,23 @@ def require_support(rules: Rules, environment: Environment) -> None:
             )
 
 
+def require_weights(modules: Mapping[str, nn.Module], rules: Rules) -> None:
+    """That each layer to be quantised has its weight at hand, and keeps the one that it is given."""
+    elsewhere = held_elsewhere(modules.values()) if rules else ()
+    for path, layer, _ in _covered(modules, rules):
+        if layer in elsewhere:
+            raise SetupError(
+                f"`{path}` is offloaded or cast layer by layer, so its weight cannot be quantised. Use "
+                "`enable_model_cpu_offload`, or a package that is not quantised."
+            )
+
+
 def quantize(modules: Mapping[str, nn.Module], rules: Rules, keep: Collection[nn.Module] = ()) -> Originals:
     """Quantise in place. Returns the former weights of the layers in `keep`; the others are freed."""
     originals: Originals = {}
     try:
-        for path, layer in modules.items():
-            if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter:
-                continue
-            name = scheme_of(path, rules)
-            if name != NONE and (weight := scheme(name).quantize(layer.weight.detach())) is not None:
+        for _, layer, name in _covered(modules, rules):
+            if (weight := scheme(name).quantize(layer.weight.detach())) is not None:
                 if layer in keep:
                     originals[layer] = layer.weight
                 layer.weight = nn.Parameter(weight, requires_grad=False)
@@ -64,6 +73,14 @@ def unquantized(originals: Originals) -> Iterator[None]:
         yield
     finally:
         swap(quantized)
+
+
+def _covered(modules: Mapping[str, nn.Module], rules: Rules) -> Iterator[tuple[str, nn.Linear, str]]:
+    """The layers that are not quantised yet, each with its path and its scheme."""
+    for path, layer in modules.items():
+        is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
+        if isinstance(layer, nn.Linear) and is_plain and (name := scheme_of(path, rules)) != NONE:
+            yield path, layer, name
 
 
 def _covers(pattern: str, path: str) -> bool:

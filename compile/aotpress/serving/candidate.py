@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from ctypes import c_float
 from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -20,6 +21,7 @@ from ..format.graph import CompiledGraph, ExportedGraph
 from .format1 import Format1Matcher
 from .lora import NOT_BUILT
 from .matcher import Matcher, Run
+from .results import addresses
 from .runtime import Binary, CompiledFunction, unregistered
 from .traces import Watch
 
@@ -60,21 +62,28 @@ class Candidate:
         if reason := graph.signature.mismatch(call.constants, meta := call.tensor_meta()):
             raise GuardError(reason)
         if reason := unregistered(graph.custom_operations):
-            watch.checks.append(lambda: unregistered(graph.custom_operations) is not None)
+            watch.checks.append(lambda _: unregistered(graph.custom_operations) is not None)
             raise GuardError(reason)
         lengths = {path: call.tensors[path].contiguous() for path in call.size_arguments}
-        by_path, factors, layers = self.matcher.inputs(module, call, graph.signature.sizes(meta), watch)
+        sizes = graph.signature.sizes(meta)
+        found, by_path, layers = self.matcher.inputs(module, call, sizes, watch)
         weights, paths = list(by_path.values()), sorted(graph.signature.inputs)
         devices = list(map(_device_of, weights))
-        watch.checks.append(lambda: list(map(_device_of, weights)) == devices)
+        watch.checks.append(lambda _: list(map(_device_of, weights)) == devices)
         device = self._device({path: call.tensors[path] for path in paths}, by_path)
+        results = self.matcher.results(module, call, sizes, found, watch)
         open_function = cache(lambda binary: self._checked(binary.function(device)))
         open_function(self.binary)
         build_output, dims = output_builder(graph.output, type(module)), graph.signature.sample_dims()
         batch = next((call.tensors[path].shape[dim] for path, dim in dims.items()), 1)
         layouts = [torch.channels_last_3d if path in graph.channels_last else _CONTIGUOUS for path in paths]
+        misplaced: dict[
+            Binary, list[int]
+        ] = {}  # at one shape, native code places its outputs alike each time
 
         def run(call: Call) -> Any:
+            if found.trace.assumptions and (reason := found.unmet(call)):
+                raise GuardError(reason)
             binary, extras = self.binary, list[Tensor]()
             if layers and (adapters := layers.adapters()):
                 if self.with_lora is None:
@@ -83,26 +92,31 @@ class Candidate:
             arguments = list(map((call.tensors | lengths).__getitem__, paths))
             if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *weights, *extras))):
                 raise GuardError("gradients are being recorded. Call it under `torch.no_grad()`")
-            extras[:0] = [torch.full((), each, dtype=torch.float32, device=device) for each in factors]
+            if graph.factor_count:
+                extras[:0] = _factors(found.factors(call), device)
 
-            def compute(arguments: Iterable[Tensor]) -> list[Tensor]:
+            def inputs(arguments: Iterable[Tensor]) -> list[Tensor]:
                 # Native code does not check strides. For a contiguous tensor this copies nothing.
-                inputs = [*map(Tensor.contiguous, weights), *map(_packed, arguments, layouts), *extras]
+                return [*map(Tensor.contiguous, weights), *map(_packed, arguments, layouts), *extras]
+
+            def compute(inputs: list[Tensor]) -> list[Tensor]:
                 if not call.autocast:
                     return open_function(binary)(inputs)
                 with autocast(dict.fromkeys(call.autocast)):  # the graph already holds the casts
                     return open_function(binary)(inputs)
 
-            if batch == 1:
-                return build_output(iter(compute(arguments)))
-            samples = (call.sample(index, dims) | lengths for index in range(batch))
-            outputs = [compute(map(each.__getitem__, paths)) for each in samples]
-            return build_output(map(torch.cat, zip(*outputs, strict=True)))
+            if batch > 1:
+                samples = (call.sample(index, dims) | lengths for index in range(batch))
+                outputs = [compute(inputs(map(each.__getitem__, paths))) for each in samples]
+                return build_output(iter(results.joined(outputs, call)))
+            if binary in misplaced:
+                return build_output(iter(results.of(compute(inputs(arguments)), misplaced[binary], call)))
+            taken = addresses(given := inputs(arguments))
+            misplaced[binary] = results.misplaced(first := compute(given), taken)
+            return build_output(iter(results.of(first, misplaced[binary], call)))
 
         self.matcher.verify(module, call, run, watch)
-        if graph.output.kind == "stateful":
-            return _assigning(run, watch)
-        return _with_unshared_objects(run, watch) if call.objects else run
+        return _assigning(run, found.snapshot.ids) if graph.output.kind == "stateful" else run
 
     def _checked(self, function: CompiledFunction) -> CompiledFunction:
         def checked(inputs: list[Tensor]) -> list[Tensor]:
@@ -130,9 +144,8 @@ class Candidate:
         return device
 
 
-def _assigning(run: Run, watch: Watch) -> Run:
-    """Puts the state that a graph returns into the caller's containers."""
-    read = watch.ids_read()
+def _assigning(run: Run, read: Collection[int]) -> Run:
+    """Puts the state that a graph returns into the caller's containers. `read` are the module's own ids."""
 
     def run_and_assign(call: Call) -> Any:
         require_unshared((state := call.state()).containers, read)
@@ -143,15 +156,12 @@ def _assigning(run: Run, watch: Watch) -> Run:
     return run_and_assign
 
 
-def _with_unshared_objects(run: Run, watch: Watch) -> Run:
-    """The trace had copies, so it cannot have seen that an argument `is` some other object."""
-    read = watch.ids_read()
-
-    def check_and_run(call: Call) -> Any:
-        require_unshared(call.objects, read)
-        return run(call)
-
-    return check_and_run
+def _factors(numbers: Iterable[float] | None, device: torch.device) -> list[Tensor]:
+    """Eager rounds a factor to float32 too, and one beyond its range to infinity."""
+    if numbers is None:
+        raise GuardError("a number that its code reads has changed during the call")
+    rounded = (c_float(each).value for each in numbers)
+    return [torch.full((), each, dtype=torch.float32, device=device) for each in rounded]
 
 
 def _packed(tensor: Tensor, layout: torch.memory_format = _CONTIGUOUS) -> Tensor:

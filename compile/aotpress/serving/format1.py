@@ -15,10 +15,10 @@ from ..core.forward import original_forward
 from ..core.structure import Structure
 from ..errors import GateError, GuardError, summary
 from ..format.graph import ExportedGraph
-from ..tracing.operations import OTHER_OPERATIONS
+from ..tracing.operations.log import OTHER_OPERATIONS
 from ..tracing.trace import Trace
 from .matcher import Inputs, Matcher, Run
-from .traces import Watch
+from .traces import Current, Watch
 
 _version = attrgetter("_version")
 
@@ -32,25 +32,25 @@ class Format1Matcher(Matcher):
         self._trials: dict[Hashable, tuple[str | None, list[Tensor]]] = {}
 
     def inputs(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Inputs:
-        self._current(module, call, sizes, watch)
+        found = self._current(module, call, sizes, watch)
         structure = Structure.of(module)
-        watch.checks.append(structure.changes.is_unchanged)
+        watch.checks.append(lambda _: structure.changes.is_unchanged())
         if structure.unsupported_reason or structure.fingerprint.digest != self.graph.fingerprint:
             raise GuardError(structure.unsupported_reason or "its attributes have changed since `load`")
-        return Inputs(dict(structure.bindings.items()))
+        return Inputs(found, dict(structure.bindings.items()))
 
     def verify(self, module: nn.Module, call: Call, run: Run, watch: Watch) -> None:
         sizes = self.graph.signature.sizes(call.tensor_meta())
-        found = self._current(module, call, sizes, Watch(watch.snapshots))
-        used = [watch.snapshots[found].values[read] for read in found.uses]
+        found, snapshot = self._current(module, call, sizes, Watch(watch.snapshots))
+        used = [snapshot.values[read] for read in found.uses]
         inputs = {id(each): index for index, each in enumerate(Structure.of(module).bindings.tensors)}
         # The graph has its own copy of any tensor from outside the module.
         outside = [each for each in used if id(each) not in inputs and not each.is_inference()]
         versions = list(map(_version, outside))
-        watch.checks.append(lambda: list(map(_version, outside)) == versions)
+        watch.checks.append(lambda _: list(map(_version, outside)) == versions)
 
         places = tuple(inputs.get(id(each), id(each)) for each in used)
-        key = (found.digest, found.factors, found.conditions, places, *versions)
+        key = (found.digest, found.conditions, places, *versions)
         if key not in self._trials:
             self._trials[key] = _trial(module, self._smallest(call, found), run), outside
         if failure := self._trials[key][0]:
@@ -66,13 +66,13 @@ class Format1Matcher(Matcher):
     def _usual_sizes(self) -> Mapping[str, int]:
         return {axis: high for axis, (_, high) in self.graph.signature.axes.items()}
 
-    def _current(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Trace:
+    def _current(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Current:
         usual = self._usual_sizes() if self.graph.signature.covers(self._usual_sizes()) else sizes
         found = self._tracer.current(module, call, sizes, usual, None, watch)
-        if found.failure:
-            raise GuardError(found.failure)
+        if found.trace.failure:
+            raise GuardError(found.trace.failure)
         for each in self._accepted:
-            if each.holds_at(sizes) and (each.digest, each.factors) != (found.digest, found.factors):
+            if each.holds_at(sizes) and each.digest != found.trace.digest:
                 raise GuardError(
                     ", and ".join(filter(None, (each.reads.difference(module), OTHER_OPERATIONS)))
                 )

@@ -15,15 +15,13 @@ from ..core.wrappers import innermost_forwards, offloaded_layer
 from ..environment import on_zerogpu
 from ..errors import GuardError
 from ..quantization import is_quantized
-from ..tracing.snapshot import Snapshot
-from ..tracing.trace import Trace
 from . import peft_layers, runtime
 from .candidate import Candidate
 from .fallback import QuantizedLinear
 from .lora import uncovered_adapter
 from .matcher import Run
 from .report import Report
-from .traces import Watch
+from .traces import Current, Watch
 
 _MAX_ROUTES = 256
 
@@ -33,7 +31,7 @@ class _Route(NamedTuple):
 
     run: Run | str
     """A graph, or why there is none."""
-    checks: Sequence[Callable[[], bool]]
+    checks: Sequence[Callable[[Call], bool]]
 
 
 class Guard(ForwardWrapper):
@@ -45,6 +43,7 @@ class Guard(ForwardWrapper):
         "_signature",
         "_snapshots",
         "_strict",
+        "_varying",
         "candidates",
         "path",
         "report",
@@ -69,7 +68,10 @@ class Guard(ForwardWrapper):
         self._is_installed = True
         self._signature = inspect.signature(original_forward(module))
         self._routes: dict[Hashable, _Route] = {}
-        self._snapshots: dict[Trace, Snapshot] = {}
+        self._snapshots: dict[Current, Hashable] = {}
+        free = [{*each.graph.signature.factors, *each.graph.signature.unread} for each in candidates]
+        self._varying = set.intersection(*free) if free else set()
+        """The arguments whose numbers decide nothing, or are checked by the traces."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_traced() or not self._is_installed:
@@ -138,9 +140,9 @@ class Guard(ForwardWrapper):
         route = None
         with suppress(GuardError):
             call = Call.bind(self._signature, args, kwargs)
-            route = self._routes.get(call.key())
+            route = self._routes.get(call.key(self._varying))
         with runtime.without_subclass_dispatch():
-            is_outdated = route and not all(check() for check in route.checks)
+            is_outdated = route and not all(check(call) for check in route.checks)
         if is_outdated:
             route, self._routes = None, {}  # the others may hold weights that the module no longer has
         if route is None:
@@ -151,7 +153,7 @@ class Guard(ForwardWrapper):
             raise GuardError(route.run)
         return route.run(call)
 
-    def _has_its_signature(self) -> bool:
+    def _has_its_signature(self, _: Call) -> bool:
         now, then = (
             [(name, id(each.default)) for name, each in signature.parameters.items()]
             for signature in (inspect.signature(original_forward(self.module)), self._signature)
@@ -164,11 +166,15 @@ class Guard(ForwardWrapper):
         yield from filter(None, [uncovered_adapter(self.module, is_format_1), offloaded_layer(self.module)])
 
     def _new_route(self, call: Call) -> _Route:
-        snapshots = {trace: each for trace, each in self._snapshots.copy().items() if each.is_unchanged()}
+        snapshots = {
+            each: kind for each, kind in self._snapshots.copy().items() if each.snapshot.is_unchanged()
+        }
         if len(snapshots) < len(self._snapshots) or len(self._routes) >= _MAX_ROUTES:
             self._routes = {}
         reasons = []
-        checks = [self._has_its_signature]  # a trace would have read the defaults, if there was one
+        checks: list[Callable[[Call], bool]] = [
+            self._has_its_signature
+        ]  # a trace would have read the defaults, if there was one
         for candidate in self.candidates:
             watch = Watch(snapshots)
             try:
@@ -179,7 +185,7 @@ class Guard(ForwardWrapper):
                 checks += watch.checks
         else:
             route = _Route("; ".join(dict.fromkeys((*self._causes(), *reasons))) or "it has no graph", checks)
-        self._routes[call.key()], self._snapshots = route, snapshots
+        self._routes[call.key(self._varying)], self._snapshots = route, snapshots
         return route
 
 

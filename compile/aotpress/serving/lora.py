@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from ..core.lora import MAX_RANK, RANK_STEP, LoraInputs, base_of, lora_slots
 from ..errors import GuardError
-from ..tracing import reads
-from ..tracing.snapshot import Snapshot
+from ..tracing.reads import steps as reads
+from ..tracing.reads.snapshot import Snapshot
 from ..tracing.trace import Trace
 from .peft_layers import Adapter, is_intercepted, layer_class
 
@@ -111,7 +111,7 @@ class LinearLayers:
 
         def is_in_a_mapping(step: reads.Read) -> bool:
             return step.getter is reads.entry or (
-                step.getter is getitem and isinstance(values[steps[step.owner].owner], reads.MAPPINGS)
+                step.getter is getitem and isinstance(values[steps[step.owner].owner], dict)
             )
 
         layers = ((step, each) for step, each in zip(steps, values, strict=True) if type(each) is nn.Linear)

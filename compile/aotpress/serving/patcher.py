@@ -20,7 +20,7 @@ from ..format.manifest import Package, weight_marker
 from ..format.paths import contains, with_wildcards
 from ..format.signature import first_difference
 from ..quantization import Rules
-from ..quantization.apply import quantize, require_support
+from ..quantization.apply import quantize, require_support, require_weights
 from .candidate import Candidate, Fetch, matcher_for
 from .example_call import NoExampleError
 from .fusing import protect_from_fusing
@@ -107,6 +107,7 @@ class Patcher:
             return
         try:
             require_support(rules, package.environment)
+            require_weights(self._modules, rules)
             for candidate, _ in fitting:
                 candidate.read()
         except (StoreError, SetupError, OSError) as error:
@@ -207,7 +208,7 @@ class Patcher:
                     self._modules[path], watch, quantizing
                 )
             except GuardError as error:
-                read = frozenset(step.path for trace in watch.snapshots for step in trace.reads.steps)
+                read = frozenset(step.path for each in watch.snapshots for step in each.trace.reads.steps)
                 self._misfits[key] = _Misfit(
                     f"{package.folder} is for another structure: {error}", read or None
                 )

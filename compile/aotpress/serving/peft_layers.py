@@ -19,9 +19,9 @@ from ..core.calls import Call, is_plain
 from ..core.forward import original_forward
 from ..errors import GuardError
 from ..format.operations import TraceOptions
-from ..tracing import reads
-from ..tracing.snapshot import Snapshot
-from ..tracing.trace import Trace, trace
+from ..tracing.reads import steps as reads
+from ..tracing.reads.snapshot import Snapshot
+from ..tracing.trace import Subject, Trace, trace
 from .traces import tracing_lock
 
 
@@ -186,4 +186,6 @@ def _traced(module: nn.Module) -> Trace:
     x = torch.empty(7, 3, dtype=torch.float32, device="cpu")
     call = Call.bind(inspect.signature(original_forward(module)), (x,), {})
     with tracing_lock, torch.no_grad():
-        return trace(module, call, call.signature(), {}, "cpu", TraceOptions(positional=1, factors=()))
+        return trace(
+            Subject(module, call, call.signature(), "cpu"), {}, TraceOptions(positional=1, factors=())
+        )

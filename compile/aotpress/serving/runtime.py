@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -121,10 +123,26 @@ def active_interceptor() -> str | None:
         isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()
     ):
         return "a TorchFunctionMode is active"
+    if replaced := _replaced_kernel(len(torch.library._impls)):
+        return f"a kernel that the program has registered for `{replaced}` is active"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         return "torch.jit is tracing"
+    return None
+
+
+@lru_cache(maxsize=1)
+def _replaced_kernel(_count_of_registrations: int) -> str | None:
+    """An ATen operation whose kernel is not torch's own any more. Inductor would not call the new one."""
+    for key in list(torch.library._impls):
+        namespace, name, backend = key.split("/")
+        if namespace == "aten" and re.match(r"(Autograd)?(CPU|CUDA)|Composite", backend):
+            places = re.findall(
+                r"(?m)^(?!Meta).*registered at (.+):\d+ :: \(none\)", torch._C._dispatch_dump(f"aten::{name}")
+            )
+            if not all(Path(each).is_relative_to(Path(torch.__file__).parent) for each in places):
+                return f"aten::{name}"
     return None

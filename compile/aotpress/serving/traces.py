@@ -8,46 +8,86 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
+from weakref import WeakSet
 
 from torch import nn
 
 from ..core.calls import Call
+from ..core.layouts import Layout
 from ..core.locks import process_lock
 from ..errors import GuardError
 from ..format.operations import Operations
 from ..format.signature import Signature
-from ..tracing.snapshot import Snapshot
-from ..tracing.trace import Trace, first_trace, trace
+from ..tracing.reads.snapshot import Snapshot
+from ..tracing.trace import Subject, Trace, first_trace, trace
 
 _MAX_TRACES = 64
-"""How many are kept for a graph, and how many are made for it in `_PERIOD`."""
+"""How many are made for a graph in `_PERIOD`, besides one for each module."""
+_MAX_KNOWN = 256
+"""How many are kept for a kind of call. Each block of a model may need its own."""
+_MAX_SNAPSHOTS = 16
+"""How many are kept for a module."""
 _PERIOD = 600
 _RETRY_SECONDS = 10
+_ATTEMPTS = 3
+"""For a trace that another thread disturbs."""
 
 tracing_lock = process_lock()
+
+
+class Current(NamedTuple):
+    """A trace, with what its reads find in one module."""
+
+    trace: Trace
+    snapshot: Snapshot
+
+    def factors(self, call: Call) -> tuple[float, ...] | None:
+        return self.trace.factors(self.snapshot, call)
+
+    def holds(self, call: Call) -> bool:
+        return self.snapshot.is_unchanged() and self.factors(call) is not None
+
+    def unmet(self, call: Call) -> str | None:
+        """What the trace has assumed about the arguments, and is not true of these."""
+        unmet = (each.reason for each in self.trace.assumptions if not each.holds(call, self.snapshot))
+        return next(unmet, None)
 
 
 @dataclass
 class Watch:
     """What a decision about one module rests on."""
 
-    snapshots: dict[Trace, Snapshot] = field(default_factory=dict)
-    """Those that are current. The decisions about one module share them."""
-    checks: list[Callable[[], bool]] = field(default_factory=list)
-    """The decision stands for as long as all of these hold."""
+    snapshots: dict[Current, Hashable] = field(default_factory=dict)
+    """Those that are current, each with its kind of call. The decisions about one module share them."""
+    checks: list[Callable[[Call], bool]] = field(default_factory=list)
+    """The decision stands for each call for which all of these hold."""
 
-    def ids_read(self) -> set[int]:
-        return {id(value) for snapshot in self.snapshots.values() for value in snapshot.values}
+    def keep(self, found: Current, kind: Hashable) -> None:
+        self.snapshots.pop(found, None)
+        self.snapshots[found] = kind
+        if len(self.snapshots) > _MAX_SNAPSHOTS:
+            del self.snapshots[next(iter(self.snapshots))]
+
+
+class Strides(NamedTuple):
+    """What sets a call apart from one with contiguous tensors."""
+
+    arguments: Mapping[str, Layout]
+    weights: Hashable
+    unit_axes: Hashable
 
 
 class Tracer:
     """For one graph. Traces are shared by the whole process, and inherited by its forks."""
 
-    def __init__(self, signature: Signature, device: str) -> None:
+    def __init__(self, signature: Signature, device: str, takes_factors: bool = True) -> None:
         self._signature = signature
         self._device = device
-        self._key = signature.model_dump_json(), device
+        self._factors = None if takes_factors else ()
+        self._key = signature.model_dump_json(), device, takes_factors
         self._times: deque[float] = deque(maxlen=_MAX_TRACES)
+        self._traced: WeakSet[nn.Module] = WeakSet()
 
     def current(
         self,
@@ -57,49 +97,80 @@ class Tracer:
         usual_sizes: Mapping[str, int],
         expected: Operations | None,
         watch: Watch,
-    ) -> Trace:
-        """One that holds at `sizes`, made at `usual_sizes` if that will do. `watch` gets its snapshot."""
-        known = self.known(call, expected)
+    ) -> Current:
+        """One that holds at `sizes`, made at `usual_sizes` if that will do. `watch` gets its checks."""
+        subject, kind = Subject(module, call, self._signature, self._device), self._kind(call, expected)
 
-        def at(wanted: Mapping[str, int]) -> Trace:
-            return _found(known, module, wanted, watch) or self._made(
-                known, module, call, wanted, expected, watch
-            )
+        def make(at: Mapping[str, int]) -> Trace:
+            if expected:
+                return trace(subject, at, expected.options, expected)
+            return first_trace(subject, at, self._factors)
 
         with tracing_lock:
-            found = _found(known, module, sizes, watch) or at(usual_sizes)
-            found = found if found.holds_at(sizes) else at(sizes)
-        watch.checks.append(watch.snapshots[found].is_unchanged)
+            found = _found(kind, subject, sizes, watch) or self._at(usual_sizes, kind, subject, make, watch)
+            if not found.trace.holds_at(sizes):
+                found = self._at(sizes, kind, subject, make, watch)
+        watch.checks.append(found.holds)
+        return found
+
+    def with_strides(
+        self,
+        module: nn.Module,
+        call: Call,
+        sizes: Mapping[str, int],
+        like: Trace,
+        strides: Strides,
+        watch: Watch,
+    ) -> Current:
+        """As `like`, for tensors that are not contiguous. `sizes` also has the strides of their gaps."""
+        subject = Subject(module, call, self._signature, self._device, strides.arguments)
+        kind = self._kind(call, None), like.options, frozenset(strides.arguments.items()), *strides[1:]
+        with tracing_lock:
+            found = self._at(sizes, kind, subject, lambda at: trace(subject, at, like.options), watch)
+        watch.checks.append(found.holds)
         return found
 
     def known(self, call: Call, expected: Operations | None) -> list[Trace]:
         """The most recently used comes first."""
-        constants = self._signature.masked(call.constants)
-        return _known((self._key, constants, call.classes, expected and expected.digest))
+        return _known(self._kind(call, expected))
 
-    def _made(
+    def _kind(self, call: Call, expected: Operations | None) -> Hashable:
+        constants = self._signature.masked(call.masked(self._signature.factors))
+        return self._key, constants, call.classes, expected and expected.digest
+
+    def _at(
         self,
-        known: list[Trace],
-        module: nn.Module,
-        call: Call,
         sizes: Mapping[str, int],
-        expected: Operations | None,
+        kind: Hashable,
+        subject: Subject,
+        make: Callable[[Mapping[str, int]], Trace],
         watch: Watch,
-    ) -> Trace:
+    ) -> Current:
+        if found := _found(kind, subject, sizes, watch):
+            return found
+        self._count(subject.module, watch)
+        for _ in range(_ATTEMPTS):
+            made = make(sizes)
+            if not made.was_disturbed and (found := _current(made, subject)):
+                if len(known := _known(kind)) == _MAX_KNOWN:
+                    known.remove(next((each for each in reversed(known) if each.failure), known[-1]))
+                known.insert(0, made)
+                watch.keep(found, kind)
+                return found
+        watch.checks.append(lambda _: False)
+        difference = made.failure if made.was_disturbed else made.reads.difference(subject.module)
+        raise GuardError(f"what its code reads keeps changing: {difference}")
+
+    def _count(self, module: nn.Module, watch: Watch) -> None:
+        """A module's first trace is not counted, so that no model is too deep."""
+        if module not in self._traced:
+            self._traced.add(module)
+            return
         now = time.monotonic()
         if len(self._times) == _MAX_TRACES and now < self._times[0] + _PERIOD:
-            watch.checks.append(lambda: time.monotonic() < now + _RETRY_SECONDS)
+            watch.checks.append(lambda _: time.monotonic() < now + _RETRY_SECONDS)
             raise GuardError("what its code reads changes too often to be traced each time")
         self._times.append(now)
-
-        arguments = (module, call, self._signature, sizes, self._device)
-        made = trace(*arguments, expected.options, expected) if expected else first_trace(*arguments)
-        if not _snapshot(made, module, watch):
-            raise GuardError(f"what its code reads keeps changing: {made.reads.difference(module)}")
-        if len(known) == _MAX_TRACES:
-            known.remove(next((each for each in reversed(known) if each.failure), known[-1]))
-        known.insert(0, made)
-        return made
 
 
 @lru_cache(maxsize=1024)
@@ -107,16 +178,25 @@ def _known(_: Hashable) -> list[Trace]:
     return []
 
 
-def _found(known: list[Trace], module: nn.Module, sizes: Mapping[str, int], watch: Watch) -> Trace | None:
-    for each in sorted(known, key=lambda each: each not in watch.snapshots):
-        if each.raised_in in (None, os.getpid()) and each.holds_at(sizes) and _snapshot(each, module, watch):
+def _found(kind: Hashable, subject: Subject, sizes: Mapping[str, int], watch: Watch) -> Current | None:
+    def applies(each: Trace) -> bool:
+        return each.raised_in in (None, os.getpid()) and each.holds_at(sizes)
+
+    for found, its_kind in list(watch.snapshots.items()):
+        if its_kind == kind and applies(found.trace) and found.factors(subject.call) is not None:
+            watch.keep(found, kind)
+            return found
+    for each in list(known := _known(kind)):
+        if applies(each) and (made := _current(each, subject)):
             known.remove(each)
             known.insert(0, each)
-            return each
+            watch.keep(made, kind)
+            return made
     return None
 
 
-def _snapshot(made: Trace, module: nn.Module, watch: Watch) -> bool:
-    if made not in watch.snapshots and (values := made.reads.values(module)):
-        watch.snapshots[made] = Snapshot(made.reads.steps, values)
-    return made in watch.snapshots
+def _current(made: Trace, subject: Subject) -> Current | None:
+    if not (values := made.reads.values(subject.module)):
+        return None
+    found = Current(made, Snapshot(made.reads.steps, values, made.reads.repeated))
+    return None if found.factors(subject.call) is None else found

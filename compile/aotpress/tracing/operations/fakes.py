@@ -9,6 +9,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
@@ -19,15 +21,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..core import factors
-from ..core.calls import is_plain
-from ..quantization import is_quantized
-from .errors import Refusal
+from ...core import factors
+from ...core.calls import is_plain
+from ...quantization import is_quantized
+from ..errors import Refusal
+from ..reads.arguments import ArgumentLog
+from ..reads.log import SPECIAL_METHODS, ReadLog
+from ..reads.steps import is_opaque
 from .sizes import Sizes
-from .state import SPECIAL_METHODS, ReadLog
-
-FROM_A_CACHE = "a cached tensor"
-"""The path of a tensor that no read has found."""
 
 _CPU = torch.device("cpu")
 _ABOUT_THE_DEVICE: dict[str, Callable[[torch.device], object]] = {
@@ -36,6 +37,52 @@ _ABOUT_THE_DEVICE: dict[str, Callable[[torch.device], object]] = {
     "is_cuda": lambda device: device.type == "cuda",
     "get_device": lambda device: -1 if device.index is None else device.index,
 }
+
+_IN_THE_SIGNATURE = frozenset(
+    (
+        *(
+            "size",
+            "shape",
+            "dim",
+            "ndim",
+            "ndimension",
+            "numel",
+            "nelement",
+            "nbytes",
+            "__len__",
+            "is_same_size",
+        ),
+        *("dtype", "element_size", "itemsize", "is_floating_point", "is_complex", "is_signed", "result_type"),
+        *(
+            "layout",
+            "is_nested",
+            "is_sparse",
+            "is_sparse_csr",
+            "is_quantized",
+            "is_mkldnn",
+            "is_conj",
+            "is_neg",
+        ),
+        *("is_meta", "is_mps", "is_xla", "is_xpu", "is_mtia", "has_names", "names", "requires_grad"),
+        # A fake tensor answers these only if the code has made it of constants.
+        *(
+            "item",
+            "tolist",
+            "equal",
+            "allclose",
+            "is_nonzero",
+            "__bool__",
+            "__int__",
+            "__float__",
+            "__index__",
+        ),
+        *("__contains__", "__iter__", "__setitem__", "_assert_async"),
+    )
+)
+"""What gives no tensor, and is answered for a fake as for the real one."""
+_ABOUT_STRIDES = frozenset(("stride", "is_contiguous", "dim_order"))
+_MAY_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
+"""Whether they return a view depends on the strides."""
 
 OnFactor = Callable[[float], "Tensor | None"]
 """Gets each number that a tensor on the graph's device is multiplied by, and may give a tensor for it."""
@@ -71,8 +118,26 @@ class _Claiming(FakeTensor):
 class Fakes(TorchFunctionMode):
     """Gives each torch function fake tensors for real ones, and notes the devices that they claim."""
 
-    def __init__(self, sizes: Sizes, device: str, log: ReadLog, on_factor: OnFactor, autograd: bool) -> None:
+    def __init__(
+        self,
+        sizes: Sizes,
+        device: str,
+        log: ReadLog,
+        arguments: ArgumentLog,
+        on_factor: OnFactor,
+        autograd: bool,
+        with_strides: bool,
+    ) -> None:
+        """Unless `with_strides`, the fake of a weight is contiguous."""
         super().__init__()
+        self.reads_strides = False
+        self.maybe_copies: dict[int, Tensor] = {}
+        """By the address of their storage, the results that other strides could make views, or copies."""
+        self.laid_out_by_a_kernel: set[int] = set()
+        """The ids of the fakes whose real strides depend on the kernels that eager would choose."""
+        self._with_strides = with_strides
+        self._autograd = autograd
+        self._arguments = arguments
         self._on_factor = on_factor
         self.mode = FakeTensorMode(shape_env=sizes.shape_env)
         # It halves a trace with autograd, whose sizes are fixed. Without autograd, composite operations
@@ -90,10 +155,18 @@ class Fakes(TorchFunctionMode):
         self._claims: dict[int, tuple[Tensor, torch.device]] = {}
         self._is_in_a_function = False
 
-    def make(self, path: str, shape: Sequence[Any], dtype: torch.dtype, device: str | torch.device) -> Tensor:
+    def make(
+        self,
+        path: str,
+        shape: Sequence[Any],
+        dtype: torch.dtype,
+        device: str | torch.device,
+        strides: Sequence[Any] | None = None,
+    ) -> Tensor:
         with without_modes(), self.mode, self._sizes.assuming_nothing():
-            fake = torch.empty(shape, dtype=dtype, device=_CPU)
-            self.inputs[fake.untyped_storage()._cdata] = path
+            empty: Any = partial(torch.empty_strided, stride=strides) if strides else torch.empty
+            fake: Tensor = empty(shape, dtype=dtype, device=_CPU)
+            self.inputs[address(fake)] = path
         self._claim(fake, _indexed(device))
         return fake
 
@@ -103,16 +176,19 @@ class Fakes(TorchFunctionMode):
             self.touched.add(id(tensor))
             return tensor
         if id(tensor) not in self._of_real:
-            if self._log.index(tensor) is None:
-                self._log.root(tensor, FROM_A_CACHE)
-                self._log.pin_module()
+            if not self._log.is_known(tensor):
+                raise Refusal("it uses a tensor that it has from where no read can follow")
             path = self._log.path(tensor)
             with without_modes():
                 if not (is_plain(tensor) or is_quantized(tensor)):
                     raise Refusal(f"`{path}` is a {type(tensor).__name__}, not a plain dense tensor")
-                fake = self._of_real[id(tensor)] = self.make(path, tensor.shape, tensor.dtype, self._device)
-            self.weights[id(fake)] = self._log.index(tensor) or 0
+                strides = tensor.stride() if self._with_strides and is_plain(tensor) else None
+                fake = self.make(path, tensor.shape, tensor.dtype, self._device, strides)
+            self._of_real[id(tensor)], self.weights[id(fake)] = fake, self._log.index(tensor)
         return self._of_real[id(tensor)]
+
+    def of_weights(self) -> Collection[Tensor]:
+        return self._of_real.values()
 
     def device(self, fake: Tensor) -> torch.device:
         return self._claims.get(id(fake), (fake, _CPU))[1]
@@ -132,9 +208,11 @@ class Fakes(TorchFunctionMode):
             args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs or {}))
             outer, self._is_in_a_function = self._is_in_a_function, True
             try:
-                return self._call(func, self._with_factor(func, args), kwargs, recorder)
+                result = self._call(func, self._with_factor(func, args), kwargs, recorder)
             finally:
                 self._is_in_a_function = outer
+            # Where eager returns the weight itself, the code may compare it or read its attributes.
+            return self._log.values[self.weights[id(result)]] if id(result) in self.weights else result
 
     def claim_outputs(self, outputs: Sequence[Tensor], arguments: Any) -> None:
         """Of an operation that came through no torch function, as those of TorchScript do."""
@@ -146,20 +224,25 @@ class Fakes(TorchFunctionMode):
 
     def _with_factor(self, func: Any, args: Sequence[Any]) -> Sequence[Any]:
         position = factors.factor_position(func, args)
-        if position is None or self.device(args[1 - position]) != self._device:
-            return args
-        factor = self._on_factor(args[position])
-        return args if factor is None else factors.replaced(args, position, factor)
+        is_counted = position is not None and self.device(args[1 - position]) == self._device
+        if position is not None and is_counted and (factor := self._on_factor(args[position])) is not None:
+            return factors.replaced(args, position, factor)
+        for each in args:
+            self._log.variables.pin(each)
+        return args
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], recorder: Any) -> Any:
         name = getattr(func, "__name__", "")
+        if name in ("__set__", "requires_grad_", "detach_") and self._is_an_input(args[0]):
+            raise Refusal(f"it changes `{self.inputs[address(args[0])]}`")
+        is_setter = name == "__set__"
         if name in ("__get__", "__set__"):  # of a property
-            if name == "__set__" and id(args[0]) in self.weights:
-                raise Refusal(f"it changes `{self._log.steps[self.weights[id(args[0])]].path}`")
             name = func.__self__.__name__
         devices = [self.device(each) for each in tree_leaves((args, kwargs)) if is_fake(each)]
         if name in _ABOUT_THE_DEVICE:
             return _ABOUT_THE_DEVICE[name](devices[0]) if devices else func(*args, **kwargs)
+        if name == "requires_grad" and not is_setter and (found := self._requires_grad(args[0])) is not None:
+            return found
 
         device = self._destination(name, args, kwargs) or next(
             (each for each in devices if each != _CPU), _CPU
@@ -170,14 +253,44 @@ class Fakes(TorchFunctionMode):
             args = [_CPU if name == "to" and isinstance(each, str | torch.device) else each for each in args]
             kwargs |= {"device": _CPU} if "device" in kwargs else {}
             kwargs.pop("pin_memory", None)
-            layout = self._sizes.assuming_nothing() if name.endswith("contiguous") else nullcontext()
+            layout = self._sizes.assuming_nothing() if name == "contiguous" else nullcontext()
             with _autocast_as_on(device), layout, TraceFunction(recorder):
                 result = func(*args, **kwargs)
         if name in ("to", "type_as", "cpu", "cuda", "as_tensor") and self._is_elsewhere(result, device):
             result = result.clone()
-        for each in filter(is_fake, tree_leaves(result)):
+        for each in (made := list(filter(is_fake, tree_leaves(result)))):
             self._claim(each, device)
+        if made and (name in _MAY_COPY or "memory_format" in kwargs):
+            self.maybe_copies[address(made[0])] = made[0]
+        elif devices and not made and not is_setter and result is not NotImplemented:
+            self._require_answer(func, name, args)
         return result
+
+    def _require_answer(self, func: Any, name: str, args: Sequence[Any]) -> None:
+        """For a function that has taken a tensor, and has given none."""
+        if name in _ABOUT_STRIDES and id(args[0]) not in self.laid_out_by_a_kernel:
+            self.reads_strides = True
+        elif name in _ABOUT_STRIDES:
+            raise Refusal("it reads the strides of a tensor that eager's choice of kernel lays out")
+        elif name not in _IN_THE_SIGNATURE and not is_opaque(type(func)):  # an operator is in the operations
+            raise Refusal(f"it uses a tensor's `{name}`, which a trace cannot know")
+
+    def _requires_grad(self, fake: Tensor) -> bool | None:
+        """None if the fake's own answer is eager's."""
+        if id(fake) in self.weights:
+            weight = self._log.values[self.weights[id(fake)]]
+            with without_modes():
+                return bool(
+                    self._log.result(weight, _requires_grad, f"{self._log.path(weight)}.requires_grad")
+                )
+        if self._arguments.path(fake):
+            self._arguments.needs_no_gradient(fake)
+        elif not self._autograd and address(fake) in self.inputs:
+            raise Refusal("it asks whether a view of an argument or of a weight requires a gradient")
+        return None
+
+    def _is_an_input(self, fake: Tensor) -> bool:
+        return id(fake) in self.weights or bool(self._arguments.path(fake))
 
     def _claim(self, fake: Tensor, device: torch.device) -> None:
         if self._claims.setdefault(id(fake), (fake, device))[1] != _CPU:
@@ -193,6 +306,15 @@ class Fakes(TorchFunctionMode):
             if isinstance(each, Tensor | str | torch.device):
                 return self.device(each) if isinstance(each, Tensor) else _indexed(each)
         return None
+
+
+_requires_grad = attrgetter("requires_grad")
+
+
+def address(fake: Tensor) -> int:
+    """Of its storage."""
+    with torch._C.DisableTorchFunction():
+        return int(fake.untyped_storage()._cdata)
 
 
 def is_fake(value: object) -> bool:

@@ -14,7 +14,7 @@ from torch._guards import SLoc
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
-from ..format.signature import TensorSpec, evaluate, is_size_expression
+from ...format.signature import TensorSpec, evaluate, is_size_expression
 
 
 class _ShapeEnv(ShapeEnv):  # type: ignore[misc, unused-ignore]
@@ -42,6 +42,16 @@ class Sizes:
 
     def shape(self, spec: TensorSpec) -> list[Any]:
         return [torch.sym_int(evaluate(str(size), self._values)) for size in spec.shape]
+
+    def of(self, axis: str) -> Any:
+        return self._values[axis]
+
+    def expression(self, size: int | torch.SymInt) -> str | None:
+        """In terms of the axes. None if it depends on a tensor's values."""
+        if isinstance(size, int):
+            return str(size)
+        text = str(written(self.shape_env.replace(size.node.expr).xreplace(self._names)))
+        return text if is_size_expression(text, self._sizes) else None
 
     def spelt(self, size: torch.SymInt | torch.SymFloat | torch.SymBool) -> str:
         return str(self.shape_env.replace(size.node.expr).xreplace(self._names))

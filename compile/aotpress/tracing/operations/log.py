@@ -1,4 +1,7 @@
-"""Writes down each ATen operation of a trace, in a form that depends on nothing but what is computed."""
+"""Writes down each ATen operation of a trace, in a form that depends on nothing but what is computed.
+
+Published packages hold digests of these lines. So a change to how one is spelt needs a new `SPELLING`.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..format.operations import CHECKSUM_LENGTH
-from .errors import Refusal
-from .fakes import Fakes, TraceFunction, is_fake
+from ...format.operations import CHECKSUM_LENGTH
+from ..errors import Refusal
+from .fakes import Fakes, TraceFunction, address, is_fake
 from .shortcuts import plain_result
 from .sizes import Sizes
 
@@ -28,6 +31,9 @@ _RESHAPING = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"
 """The shape of the result says all that they do, however it was spelt."""
 _TORCH = ("aten", "prims", "quantized", "mkldnn", "onednn", "inductor")
 _KERNEL_CHOICES = ("cudnn_enable", "cudnn_enabled")
+_ALWAYS_CONTIGUOUS = ("contiguous", "linear", "mm", "bmm", "addmm", "layer_norm")
+_LAID_OUT_AS_THEIR_INPUTS = ("cat", "stack", "clone", "_to_copy", "type_as", "gelu", "silu", "rms_norm")
+"""By the same rule on every device. So are the results of views and of pointwise operations."""
 
 
 class OperationLog(TorchDispatchMode):
@@ -47,6 +53,11 @@ class OperationLog(TorchDispatchMode):
         self._names: dict[int, tuple[Tensor, str]] = {}
         self._copies: list[tuple[int, str]] = []
         """Where `contiguous` copied, and what. It is written down only once an operation could tell."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would put a wrapper around `__torch_dispatch__`, which imports Dynamo."""
+        return False
 
     @property
     def digest(self) -> str:
@@ -88,6 +99,10 @@ class OperationLog(TorchDispatchMode):
         with self._fakes.mode, enable_python_dispatcher(), choices:  # torch 2.8 needs it for symbolic sizes
             if (result := plain_result(func, given)) is None:
                 result = func(*args, **kwargs)
+            if name == "group_norm" and self._fakes.device(args[0]).type == "cuda":
+                result = result.new_empty(result.shape)  # a CPU's kernel keeps channels last, and a GPU's not
+        if "values" in given and name == "lift_fresh" and not args[0].untyped_storage().resizable():
+            self._fakes.inputs[address(result)] = "an array"  # which eager's tensor shares its memory with
         if func.namespace in ("prim", "profiler") or name.startswith("sym_"):
             return result
         if func.namespace not in _TORCH:
@@ -95,6 +110,7 @@ class OperationLog(TorchDispatchMode):
         if not (name in _MAY_DO_NOTHING and result is args[0]):
             outputs = list(filter(is_fake, tree_leaves(result)))
             self._fakes.claim_outputs(outputs, (args, kwargs))
+            self._note_layouts(func, name, (args, kwargs), outputs)
             if name == "contiguous" and id(args[0]) not in self._fakes.weights:
                 self.name(result, original := self._spelt(args[0]))
                 self._copies.append((self.count, original))
@@ -108,9 +124,19 @@ class OperationLog(TorchDispatchMode):
                 self.name(each, f"%{self.count}.{index}")
         return result
 
+    def _note_layouts(self, func: Any, name: str, arguments: Any, outputs: list[Tensor]) -> None:
+        unsure, inputs = self._fakes.laid_out_by_a_kernel, list(filter(is_fake, tree_leaves(arguments)))
+        follows_its_inputs = (
+            func.is_view or torch.Tag.pointwise in func.tags or name in _LAID_OUT_AS_THEIR_INPUTS
+        )
+        if name in _ALWAYS_CONTIGUOUS or not inputs:
+            return
+        if not follows_its_inputs or not unsure.isdisjoint(map(id, inputs)):
+            unsure.update(map(id, outputs))
+
     def _require_temporary(self, written: Any) -> None:
         for tensor in filter(is_fake, tree_leaves(written)):
-            if path := self._fakes.inputs.get(tensor.untyped_storage()._cdata):
+            if path := self._fakes.inputs.get(address(tensor)):
                 raise Refusal(f"it changes `{path}` in place")
 
     def _spelt(self, value: Any) -> str:

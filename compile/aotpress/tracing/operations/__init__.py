@@ -1,0 +1,1 @@
+"""Fake tensors, and the record of the operations that a `forward` makes on them."""
