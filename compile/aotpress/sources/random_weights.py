@@ -15,9 +15,12 @@ import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from ..core.locks import process_lock
 from .components import library_class
 
 BYTE_TOKENIZER = "ByteTokenizer"
+_CONSTRUCTING = process_lock()
+"""Empty weights and the default dtype hold for the whole process, and the page plans builds in threads."""
 
 
 def make(spec: Any, dtype: torch.dtype, device: str) -> Any:
@@ -58,7 +61,7 @@ def weight_bytes(parts: Iterable[Any]) -> int:
 
 def random_module(construct: Callable[[], nn.Module], dtype: torch.dtype, device: str) -> nn.Module:
     """The weights are made where they are needed: the usual initialisation takes minutes at full size."""
-    with init_empty_weights(include_buffers=False), _default_dtype(dtype):
+    with _CONSTRUCTING, init_empty_weights(include_buffers=False), _default_dtype(dtype):
         module = construct()
     precise = set(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
     if not isinstance(module, transformers.PreTrainedModel) or dtype == torch.float16:
