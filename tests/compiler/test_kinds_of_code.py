@@ -206,7 +206,7 @@ def counts(x):
 
 @pytest.mark.parametrize(
     ("function", "line", "cure"),
-    [(cached, "return x * table(", "Bypass the cache"), (counts, "return x * int(", "Keep those values")],
+    [(cached, "return x * table(", "without the cache"), (counts, "return x * int(", "Keep those values")],
 )
 def test_a_refusal_names_the_line_and_a_cure(tmp_path, function, line, cure):
     with pytest.raises(aotpress.BuildError, match=r"at test_kinds_of_code\.py:\d+") as refusal:

@@ -173,7 +173,7 @@ class Graph(CompiledGraph):
 
 def require_known(graph: Mapping[str, Any]) -> None:
     """Before the record is validated, since what this release does not know may also look damaged."""
-    spellings = {each.get("spelling", 1) for each in graph["operations"]}
+    spellings = {each.get("spelling", 1) for each in graph.get("operations", ())}
     unknown = [f"`{each}`" for each in graph.get("requires", ()) if each not in KNOWN_REQUIREMENTS]
     unknown += [f"operations in spelling {each}" for each in spellings if each > SPELLING]
     if unknown:
