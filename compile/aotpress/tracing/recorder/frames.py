@@ -81,7 +81,8 @@ def are_readable() -> bool:
     is_usual = object.__basicsize__ == 2 * _POINTER and not sysconfig.get_config_var("Py_GIL_DISABLED")
     if not (sys.implementation.name == "cpython" and sys.version_info < (3, 14) and is_usual):
         return False
-    first, second, found = object(), object(), []
+    first, second = object(), object()
+    found: list[int | None] = []
 
     def look(frame: FrameType, event: str, _: object) -> Any:
         frame.f_trace, frame.f_trace_opcodes = look, True
