@@ -15,6 +15,12 @@ def by_blocks(model, **options):
     apply_group_offloading(model, HERE, HOST, "block_level", num_blocks_per_group=1, **options)
 
 
+def on_a_stream(model, _):
+    # diffusers waits for its copies only in a model that has a tensor outside its blocks.
+    model.register_buffer("outside", torch.zeros(1))
+    by_blocks(model, use_stream=True)
+
+
 KINDS = {
     "blocks": (lambda model, _: by_blocks(model), True),
     "the whole model": (lambda model, _: accelerate.cpu_offload_with_hook(model, HERE), True),
@@ -31,7 +37,7 @@ KINDS = {
         False,
     ),
     "casting": (lambda model, _: apply_layerwise_casting(model, torch.bfloat16, torch.float32), False),
-    "blocks on a stream": (lambda model, _: by_blocks(model, use_stream=True), False),
+    "blocks on a stream": (on_a_stream, False),
 }
 
 
