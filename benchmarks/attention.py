@@ -15,11 +15,13 @@ import torch
 import transformers
 from PIL import Image
 
-from aotpress.compiler.attention import choice, kernel, reference
-from aotpress.compiler.attention.calls import Attention, AttentionCalls
-from aotpress.compiler.attention.rounding import rounded
+from aotpress.compiler.attention import preferring
 from aotpress.core.timing import milliseconds
 from aotpress.environment import detect
+from aotpress.kernels.attention import forward as kernel
+from aotpress.kernels.attention import reference
+from aotpress.kernels.attention.calls import Attention, AttentionCalls
+from aotpress.kernels.attention.quantize_kv import quantize_kv
 
 QUERIES = 256
 """Of each layer, evenly spaced. Each meets all the keys."""
@@ -33,10 +35,10 @@ def speed() -> None:
             "cuDNN": call.run,
             "all kernels": partial(kernel.attention, call, capability),
             "attention alone": partial(
-                kernel.attend, q, rounded(q, k, v, None), tokens, 128**-0.5, capability
+                kernel.attend, q, quantize_kv(q, k, v, None), tokens, 128**-0.5, capability
             ),
         }
-        with choice.preferring("cudnn"):
+        with preferring("cudnn"):
             ms = milliseconds({name: as_cuda_graph(run) for name, run in runs.items()}, 0.3, turns=3)
         times = ", ".join(f"{name} {each:.3f} ms ({ms['cuDNN'] / each:.2f}x)" for name, each in ms.items())
         print(f"{heads} heads, {tokens} tokens: {times}")

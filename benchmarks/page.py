@@ -20,7 +20,7 @@ import httpx
 from gradio_client import Client
 
 from aotpress.format.manifest import FILE, Manifest
-from aotpress.ui.views import PARTS
+from aotpress.ui.web.views import PARTS
 
 TABS = 50
 SERVER = """

@@ -19,10 +19,10 @@ import loras
 from aotpress.config import read_config
 from aotpress.format.graph import ExportedGraph
 from aotpress.format.manifest import Manifest
-from aotpress.quantization.apply import quantize
-from aotpress.serving.matcher import Matcher
-from aotpress.serving.traces import Watch
+from aotpress.precision.apply import quantize
+from aotpress.serving.guard.matcher import Matcher
 from aotpress.sources.random_weights import make
+from aotpress.tracing.cache import Watch
 from processes import TESTS, app
 
 FROZEN = TESTS / "format2"

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .api.publish import from_config, publish
     from .building.workflow import Result
     from .guided.sampler import GuidedSampler
-    from .serving.loader import load, report, unload
+    from .serving.load.loader import load, report, unload
     from .serving.report import Report
 
 __all__ = [
@@ -48,9 +48,9 @@ __all__ = [
 # Resolved on first use: `import aotpress` may come before `import spaces`, so it must not import torch.
 _LAZY = {
     "Report": ".serving.report",
-    "report": ".serving.loader",
-    "load": ".serving.loader",
-    "unload": ".serving.loader",
+    "report": ".serving.load.loader",
+    "load": ".serving.load.loader",
+    "unload": ".serving.load.loader",
     "Result": ".building.workflow",
     "publish": ".api.publish",
     "from_config": ".api.publish",

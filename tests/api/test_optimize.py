@@ -12,11 +12,11 @@ import toys
 from aotpress import report
 from aotpress.api import optimize_pipeline
 from aotpress.api.dim_specs import denoiser_dims, family_axes, spec_axes
-from aotpress.compiler.capture import capture
-from aotpress.compiler.targets import find_targets
+from aotpress.compiler.capture.calls import capture
+from aotpress.compiler.capture.targets import find_targets
 from aotpress.events import Log
 from aotpress.format.manifest import Manifest
-from aotpress.serving.guard import Guard
+from aotpress.serving.guard.guard import Guard
 from fake_zerogpu import PREAMBLE, FakeScheduler
 from loopback import Reply
 from processes import python

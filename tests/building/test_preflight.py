@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 import real_models
 from aotpress import environment
-from aotpress.building import builders, preflight, workflow
-from aotpress.building.estimate import Estimate, estimate
+from aotpress.building import builders, workflow
+from aotpress.building.checks import preflight
+from aotpress.building.checks.estimate import Estimate, estimate
 from aotpress.building.request import AlreadyPublished
 from aotpress.building.workers import claims
 from aotpress.config import read_config, shipped

@@ -8,9 +8,9 @@ from aotpress.building.state import State
 from aotpress.compiler.passes import PASSES, switched_on
 from aotpress.format.manifest import Manifest
 from aotpress.store import open_store
-from aotpress.ui import views
-from aotpress.ui.access import Caller
+from aotpress.ui.auth.access import Caller
 from aotpress.ui.service import AppService
+from aotpress.ui.web import views
 from processes import TESTS
 
 

@@ -11,9 +11,9 @@ from aotpress.config import read_config
 from aotpress.environment import expected
 from aotpress.events import Stop
 from aotpress.store import open_store
-from aotpress.ui import views
-from aotpress.ui.access import Caller
+from aotpress.ui.auth.access import Caller
 from aotpress.ui.service import AppService
+from aotpress.ui.web import views
 from fake_hub import READER, WRITER
 from loopback import Reply
 

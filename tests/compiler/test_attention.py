@@ -16,12 +16,14 @@ from torch.utils._sympy.functions import FloorDiv
 
 import aotpress
 import toys
-from aotpress.compiler.attention import checks, kernel, reference, rounding
-from aotpress.compiler.attention.calls import Attention
-from aotpress.compiler.capture import capture
-from aotpress.compiler.inductor import descriptors_in_cpp
-from aotpress.compiler.probes import Probe
+from aotpress.compiler.capture.calls import capture
+from aotpress.compiler.inductor.generate import descriptors_in_cpp
+from aotpress.compiler.verify import attention as checks
+from aotpress.compiler.verify.probes import Probe
 from aotpress.environment import detect
+from aotpress.kernels.attention import forward as kernel
+from aotpress.kernels.attention import quantize_kv, reference
+from aotpress.kernels.attention.calls import Attention
 from cross_compile import assert_fits, assert_launches_fit
 from interpreter import interpret
 
@@ -31,8 +33,7 @@ ON_A_GPU = toys.DEVICE == "cuda"
 @pytest.fixture
 def run_kernel(monkeypatch):
     if not ON_A_GPU:
-        interpret(monkeypatch, kernel)
-        interpret(monkeypatch, rounding)
+        interpret(monkeypatch, kernel, quantize_kv)
         # The interpreter runs no PTX.
         monkeypatch.setattr(kernel, "_bytes", lambda x: kernel.to_int8(tl.maximum(x, 0)))
         monkeypatch.setattr(kernel, "_load_pair", lambda place: (tl.load(place), tl.load(place + 1)))
@@ -163,9 +164,9 @@ def test_it_compiles_within_the_shared_memory_and_without_spills(capability, sha
     options = kernel.launch_options(capability) | {"SCALE": 0.1, "HEADS": 24, "HEAD_DIM": head_dim}
     assert_fits(kernel._attention_kernel, types | described, options, capability, shared_kb)
     q, k, v = torch.empty(3, 1, 256, 24, head_dim, dtype=torch.bfloat16)
-    with assert_launches_fit(rounding, capability, shared_kb):
+    with assert_launches_fit(quantize_kv, capability, shared_kb):
         for valid in (None, torch.ones(1, 256, dtype=torch.bool)):
-            rounding.rounded(q, k, v, valid)
+            quantize_kv.quantize_kv(q, k, v, valid)
 
 
 def test_a_descriptors_size_is_written_as_cpp():

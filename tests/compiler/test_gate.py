@@ -8,17 +8,17 @@ from torch import nn
 
 import aotpress
 import toys
-from aotpress.compiler.capture import capture
-from aotpress.compiler.probes import Probe
-from aotpress.compiler.targets import find_targets
-from aotpress.compiler.verify import Verifier
-from aotpress.compiler.verify_lora import weak_lora_check
+from aotpress.compiler.capture.calls import capture
+from aotpress.compiler.capture.targets import find_targets
+from aotpress.compiler.verify.gate import Verifier
+from aotpress.compiler.verify.lora import weak_lora_check
+from aotpress.compiler.verify.probes import Probe
 from aotpress.config import Gate
 from aotpress.core import accuracy
 from aotpress.core.accuracy import compare
-from aotpress.core.calls import Call
+from aotpress.core.calls.call import Call
 from aotpress.events import Log
-from aotpress.serving.guard import Guard
+from aotpress.serving.guard.guard import Guard
 from flaws import miscompile
 
 

@@ -14,7 +14,7 @@ from torchao.quantization import Float8WeightOnlyConfig, quantize_
 import aotpress
 from aotpress.compiler.graphs import Compiler
 from aotpress.config import validated
-from aotpress.core.calls import Call
+from aotpress.core.calls.call import Call
 from aotpress.environment import detect
 from aotpress.errors import GuardError
 from aotpress.events import Log

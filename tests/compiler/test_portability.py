@@ -9,7 +9,7 @@ import pytest
 import aotpress
 import toys
 from aotpress.building.state import state_of
-from aotpress.compiler import compatibility
+from aotpress.compiler.inductor import compatibility
 from aotpress.format import symbols
 from aotpress.store import open_store
 

@@ -16,11 +16,11 @@ from torch._subclasses import FakeTensorMode
 import aotpress
 import toys
 from aotpress.building import builders
-from aotpress.compiler.behaviour import Behaviour
-from aotpress.compiler.capture import capture
-from aotpress.compiler.sharing import joined
-from aotpress.compiler.targets import find_targets
-from aotpress.core.calls import Call
+from aotpress.compiler.capture.calls import capture
+from aotpress.compiler.capture.sharing import joined
+from aotpress.compiler.capture.summary import Behaviour
+from aotpress.compiler.capture.targets import find_targets
+from aotpress.core.calls.call import Call
 from aotpress.format.manifest import Manifest
 from aotpress.sources.random_weights import random_module
 from aotpress.tracing.trace import Subject, first_trace

@@ -12,9 +12,9 @@ import aotpress
 import toys
 from aotpress.building import workflow
 from aotpress.building.package import build
-from aotpress.compiler.capture import capture
+from aotpress.compiler.capture.calls import capture
+from aotpress.compiler.capture.targets import find_targets
 from aotpress.compiler.stock_format import StockFormat
-from aotpress.compiler.targets import find_targets
 from aotpress.config import Gate, parse_config, read_config, validated
 from aotpress.environment import detect
 from aotpress.events import Log

@@ -7,7 +7,7 @@ from torch import nn
 import aotpress
 import sweep
 import toys
-from aotpress.compiler.targets import targets_of
+from aotpress.compiler.capture.targets import targets_of
 from aotpress.config import read_config, validated
 from aotpress.sources.random_weights import make
 

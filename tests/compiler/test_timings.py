@@ -6,12 +6,13 @@ import pytest
 
 import aotpress
 import toys
-from aotpress.compiler import graphs, verify
-from aotpress.compiler.capture import capture
-from aotpress.compiler.targets import find_targets
+from aotpress.compiler import graphs
+from aotpress.compiler.capture.calls import capture
+from aotpress.compiler.capture.targets import find_targets
+from aotpress.compiler.verify import gate as verify
 from aotpress.store import open_store
-from aotpress.ui import views
-from aotpress.ui.run import Item
+from aotpress.ui.runs.run import Item
+from aotpress.ui.web import views
 
 
 def clock(monkeypatch, module, **ms):

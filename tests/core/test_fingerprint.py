@@ -5,10 +5,10 @@ import json
 import pytest
 
 import aotpress
-from aotpress.core.modules import named_modules
-from aotpress.core.structure import Structure
+from aotpress.core.modules.components import named_modules
+from aotpress.core.modules.structure import Structure
 from aotpress.format.manifest import Manifest
-from aotpress.quantization.apply import quantize
+from aotpress.precision.apply import quantize
 from processes import TESTS
 
 FROZEN = TESTS / "format1"

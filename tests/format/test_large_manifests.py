@@ -12,7 +12,7 @@ from torch import nn
 import aotpress
 import toys
 from aotpress.building import workflow
-from aotpress.compiler import dynamic_shapes
+from aotpress.compiler.shapes import dynamic as dynamic_shapes
 from aotpress.config import read_config
 from aotpress.format import manifest
 from aotpress.format.graph import Check, summarised

@@ -13,24 +13,24 @@ import modules
 import pytest
 import test_configs
 import test_matches
+from aotpress.compiler.behaviour import recorded_operations
+from aotpress.compiler.precision import quantized
+from aotpress.compiler.targets import find_targets
+from aotpress.core.weights import Weights
+from aotpress.quantization import is_quantized
+from aotpress.ui.history import History
+from aotpress.ui.record import ItemRecord, Options
+from aotpress.ui.run import Run
 
 import aotpress
 import sm120
 from aotpress import sources
 from aotpress.building import workflow
-from aotpress.compiler.behaviour import recorded_operations
 from aotpress.compiler.capture import capture
-from aotpress.compiler.precision import quantized
-from aotpress.compiler.targets import find_targets
 from aotpress.config import parse_config, portable_files, read_config, shipped
-from aotpress.core.weights import Weights
 from aotpress.events import Event, Log
 from aotpress.format.graph import ExportedGraph
-from aotpress.quantization import is_quantized
 from aotpress.store import open_store
-from aotpress.ui.history import History
-from aotpress.ui.record import ItemRecord, Options
-from aotpress.ui.run import Run
 
 TOKENS = {"tokens": {"dims": ["x[1]"], "range": [4, 64]}}
 BATCH = {"batch": {"dims": ["x[0]", "context[0]"], "range": [1, 4], "per_sample": True}}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import aotpress
 from aotpress.config import Adm, read_config
-from aotpress.core.forward import forwards_replaced
+from aotpress.core.modules.forward import forwards_replaced
 from aotpress.guided.adm import AdmUNet
 from aotpress.guided.cutouts import cut, draw_boxes
 from aotpress.guided.schedule import Coefficients, Schedule

@@ -8,9 +8,9 @@ import torch
 import sm120
 from aotpress import sources
 from aotpress.building import workflow
-from aotpress.compiler.capture import capture
-from aotpress.compiler.precision import quantized
-from aotpress.compiler.targets import targets_of
+from aotpress.compiler.capture.calls import capture
+from aotpress.compiler.capture.targets import targets_of
+from aotpress.compiler.quantize import quantized
 from aotpress.config import parse_config, read_config
 from aotpress.events import Log
 from aotpress.sources.random_weights import make

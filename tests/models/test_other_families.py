@@ -10,7 +10,7 @@ import aotpress
 from aotpress.building import workflow
 from aotpress.config import read_config
 from aotpress.core import accuracy
-from aotpress.core.calls import Call
+from aotpress.core.calls.call import Call
 from aotpress.sources.random_weights import random_module
 from aotpress.store import open_store
 from processes import SUPPORT

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from aotpress.compiler.passes import kernels
 from aotpress.events import Log
+from aotpress.kernels import activations, lora, norm_rotary, quantize
 from aotpress.selftest import checks
 from fake_hub import READER
 from interpreter import interpret
@@ -33,23 +33,23 @@ def test_what_fails_beforehand_costs_no_gpu_call_and_no_commit(hub, call, monkey
 
 @pytest.mark.parametrize("check", [checks._rms_norm_rotary, checks._add_lora, checks._fp8_quantization])
 def test_the_checks_of_the_passes_kernels_hold_in_tritons_interpreter(monkeypatch, check):
-    interpret(monkeypatch, kernels)
+    interpret(monkeypatch, activations, lora, norm_rotary, quantize)
     torch.manual_seed(0)
     assert check().startswith("error ")
 
 
 @pytest.mark.cuda
 def test_each_check_notices_a_wrong_result(monkeypatch):
-    from aotpress.compiler.attention import kernel
-    from aotpress.serving.guard import Guard
+    from aotpress.kernels.attention import forward as kernel
+    from aotpress.serving.guard.guard import Guard
 
     def spoil(owner, name, change):
         right = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, **kwargs: change(right(*args, **kwargs)))
 
-    spoil(kernels, "rms_norm_rotary", lambda x: 1.02 * x)
-    spoil(kernels, "add_lora", lambda x: 1.02 * x)
-    spoil(kernels, "quantize_fp8_per_token", lambda pair: (pair[0], 1.1 * pair[1]))
+    spoil(norm_rotary, "rms_norm_rotary", lambda x: 1.02 * x)
+    spoil(lora, "add_lora", lambda x: 1.02 * x)
+    spoil(quantize, "quantize_fp8_per_token", lambda pair: (pair[0], 1.1 * pair[1]))
     spoil(kernel, "attention", lambda x: 1.02 * x)
     spoil(torch, "_scaled_mm", lambda x: 1.1 * x)
     spoil(F, "scaled_dot_product_attention", lambda x: 1.02 * x)

@@ -10,7 +10,7 @@ from torch import nn
 
 import aotpress
 import toys
-from aotpress.compiler import verify
+from aotpress.compiler.verify import gate as verify
 from flaws import miscompile
 
 

@@ -19,8 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import aotpress
 import changes
 import toys
-from aotpress.core.structure import Structure
-from aotpress.quantization.apply import quantize
+from aotpress.core.modules.structure import Structure
+from aotpress.precision.apply import quantize
 
 DTYPE = torch.bfloat16 if toys.DEVICE == "cuda" else torch.float32
 

@@ -18,9 +18,9 @@ from torch import nn
 import aotpress
 import loras
 from aotpress.config import read_config
-from aotpress.core.modules import named_modules
-from aotpress.quantization.apply import quantize
-from aotpress.serving import traces
+from aotpress.core.modules.components import named_modules
+from aotpress.precision.apply import quantize
+from aotpress.tracing import cache as traces
 from loras import Twins
 
 
@@ -133,7 +133,7 @@ def test_a_switch_traces_nothing_and_keeps_nothing(twins, monkeypatch):
     old = weakref.ref(twins.ours.transformer.transformer_blocks[0].attn.to_q.lora_A["first"].weight)
     for name in ("trace", "Snapshot"):
         monkeypatch.setattr(traces, name, None)
-    monkeypatch.setattr("aotpress.serving.peft_layers.trace", None)
+    monkeypatch.setattr("aotpress.lora.peft_layers.trace", None)
 
     twins.do(lambda pipe: pipe.unload_lora_weights())
     twins.load_lora("second", seed=1, ranks=(12,), every=3)

@@ -13,7 +13,7 @@ from torch import nn
 
 import aotpress
 import toys
-from aotpress.serving import traces
+from aotpress.tracing import cache as traces
 from aotpress.tracing.recorder.events import Recorder
 from places import BUILT_WITH, HOLDERS, NUMBERS, ROOTS, Model
 

@@ -11,8 +11,8 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 import aotpress
 import toys
 from aotpress.config import read_config
-from aotpress.core.modules import named_modules
-from aotpress.quantization.apply import quantize
+from aotpress.core.modules.components import named_modules
+from aotpress.precision.apply import quantize
 from fake_zerogpu import PREAMBLE, FakeScheduler
 from loras import Twins
 from processes import TESTS, environment, python

@@ -9,10 +9,10 @@ import aotpress
 import toys
 from aotpress import SetupError, sources
 from aotpress.config import read_config
-from aotpress.core.modules import components
-from aotpress.core.structure import Structure
+from aotpress.core.modules.components import components
+from aotpress.core.modules.structure import Structure
 from aotpress.events import Log, Stop
-from aotpress.sources.checkpoints import _amount
+from aotpress.sources.downloads.checkpoints import _amount
 
 LOG = Log("test", lambda _: None)
 

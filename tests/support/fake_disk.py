@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from huggingface_hub import constants, hf_hub_download
 
-from aotpress.sources import checkpoints
+from aotpress.sources.downloads import checkpoints
 
 
 class SpaceEnded(BaseException):

@@ -1,6 +1,6 @@
 """A compiler that makes a mistake, for the gate to find."""
 
-from aotpress.compiler import export
+from aotpress.compiler.export import module as export
 
 
 def miscompile(monkeypatch, flaw):

@@ -13,10 +13,13 @@ from aotpress.errors import Error
 from aotpress.hub import requests
 from aotpress.jobs import follower
 from aotpress.store import open_store
-from aotpress.ui import history, job_watch, store_cache, views, visibility
-from aotpress.ui.access import Caller
-from aotpress.ui.record import Options
+from aotpress.ui.auth.access import Caller
+from aotpress.ui.runs import history, job_watch
+from aotpress.ui.runs.record import Options
 from aotpress.ui.service import AppService
+from aotpress.ui.store import cache as store_cache
+from aotpress.ui.store import visibility
+from aotpress.ui.web import views
 from processes import eventually
 
 REPO = "me/aoti"

@@ -6,16 +6,17 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 
-def interpret(monkeypatch, module):
-    """`module` launches its kernels through `wrap_triton`."""
-    for name, each in vars(module).copy().items():
-        jitted = each.fn if isinstance(each, triton.runtime.Autotuner) else each
-        if isinstance(jitted, triton.JITFunction):
-            monkeypatch.setattr(module, name, interpreter.InterpretedFunction(jitted.fn))
-    monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
+def interpret(monkeypatch, *modules):
+    """`modules` launch their kernels through `wrap_triton`."""
+    for module in modules:
+        for name, each in vars(module).copy().items():
+            jitted = each.fn if isinstance(each, triton.runtime.Autotuner) else each
+            if isinstance(jitted, triton.JITFunction):
+                monkeypatch.setattr(module, name, interpreter.InterpretedFunction(jitted.fn))
+        monkeypatch.setitem(vars(module), "wrap_triton", lambda kernel: kernel)
+        # It turns a loop's end into an int in a way that NumPy no longer allows.
+        monkeypatch.setitem(vars(module), "range", lambda *ends: range(*map(_int, ends)))
     monkeypatch.setattr(tl, "zeros", lambda shape, dtype: tl.full(shape, 0, dtype))
-    # It turns a loop's end into an int in a way that NumPy no longer allows.
-    monkeypatch.setitem(vars(module), "range", lambda *ends: range(*map(_int, ends)))
     for name, combine in (("sum", tl.standard._sum_combine), ("max", tl.standard._elementwise_max)):
         monkeypatch.setattr(
             tl, name, lambda x, axis=None, combine=combine, **how: tl.reduce(x, axis, combine, **how)

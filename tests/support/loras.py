@@ -6,7 +6,7 @@ from PIL import Image
 from torch import nn
 
 import aotpress
-from aotpress.core.lora import base_of
+from aotpress.lora.layers import base_of
 
 CALLS = {
     "tiny-fibo2": {"prompt": "A copper kettle", "height": 32, "width": 32},

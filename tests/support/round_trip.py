@@ -14,9 +14,9 @@ import aotpress
 from aotpress import sources
 from aotpress.config import read_config
 from aotpress.core import accuracy
-from aotpress.core.calls import Call
-from aotpress.core.forward import forwards_replaced, original_forward
-from aotpress.core.modules import components, named_modules
+from aotpress.core.calls.call import Call
+from aotpress.core.modules.components import components, named_modules
+from aotpress.core.modules.forward import forwards_replaced, original_forward
 from aotpress.environment import detect
 from aotpress.events import Log
 

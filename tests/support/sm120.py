@@ -2,10 +2,10 @@
 
 import torch
 
-from aotpress.compiler.dynamic_shapes import dynamic_dims, traceable
-from aotpress.compiler.export import TracedModule
+from aotpress.compiler.export.module import TracedModule
 from aotpress.compiler.passes import switched_on
 from aotpress.compiler.passes.base import Pass
+from aotpress.compiler.shapes.dynamic import dynamic_dims, traceable
 from aotpress.environment import Environment
 
 SM120 = Environment(torch="2.11.0", cuda="13.0", architecture="sm120", hardware="RTX PRO 6000")

@@ -28,7 +28,7 @@ from torch.utils._pytree import tree_map
 
 import aotpress
 import toys
-from aotpress.serving import traces
+from aotpress.tracing import cache as traces
 from aotpress.tracing.recorder.events import Recorder
 
 VARIABLE = contextvars.ContextVar("variable", default=0)

@@ -13,8 +13,8 @@ from torch import nn
 
 import aotpress
 import toys
-from aotpress.serving import traces
-from aotpress.serving.guard import guard_of
+from aotpress.serving.guard.guard import guard_of
+from aotpress.tracing import cache as traces
 
 X = torch.randn(3, 4, device=toys.DEVICE, generator=torch.Generator(toys.DEVICE).manual_seed(0))
 SKIPPED = set()

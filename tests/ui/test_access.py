@@ -14,7 +14,7 @@ from starlette.requests import Request
 import real_models
 from aotpress.config import read_config
 from aotpress.errors import RefusedError
-from aotpress.ui.access import identify
+from aotpress.ui.auth.access import identify
 from fake_hub import WRITER, account
 from fake_sign_in import FakeSignIn
 from pages import build, tab

@@ -16,7 +16,7 @@ from aotpress import jobs
 from aotpress.config import read_config
 from aotpress.errors import ConfigError, RefusedError
 from aotpress.store import open_store
-from aotpress.ui.record import FINAL_STATUSES
+from aotpress.ui.runs.record import FINAL_STATUSES
 from fake_hub import WRITER, account
 from fake_jobs import HARDWARE, until_cancelled
 from forked_server import MATRIX, REPO, VISITOR, agrees, statuses

@@ -8,7 +8,7 @@ from itertools import count, takewhile
 import pytest
 
 import copies
-from aotpress.ui.record import Options
+from aotpress.ui.runs.record import Options
 from fake_jobs import until_cancelled
 from forked_server import MATRIX, REPO, SEEN_AS, agrees, statuses
 from loopback import Reply

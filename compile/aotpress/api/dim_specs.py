@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..compiler.dynamic_shapes import DimRef, declared_dims
-from ..compiler.targets import denoisers
+from ..compiler.capture.targets import denoisers
+from ..compiler.shapes.dynamic import DimRef, declared_dims
 from ..config import Axis, read_config, shipped
-from ..core.calls import Call
-from ..core.modules import components
+from ..core.calls.call import Call
+from ..core.modules.components import components
 from ..errors import ConfigError
 from ..events import Log
 from ..format.signature import axis_name

@@ -13,26 +13,26 @@ import torch
 
 from ..building import workers
 from ..building.builders import LiveBuilder
-from ..building.estimate import Estimate
+from ..building.checks.estimate import Estimate
 from ..building.package import build, capture_calls
 from ..building.request import AlreadyPublished, BuildOutcome
 from ..building.workflow import UnpublishedError, build_and_publish
-from ..compiler.capture import Capture
+from ..compiler.capture.calls import Capture
+from ..compiler.capture.targets import find_targets
 from ..compiler.graphs import accepts
-from ..compiler.targets import find_targets
 from ..config import Config, validated
-from ..core.lora import without_lora
-from ..core.modules import components
-from ..core.structure import Structure
+from ..core.modules.components import components
+from ..core.modules.structure import Structure
 from ..environment import detect, expected
 from ..errors import BuildError, StoreError
 from ..events import Log, to_logger
 from ..format.manifest import Manifest, digest
 from ..format.signature import axis_name
-from ..quantization import NONE
-from ..serving.candidate import Candidate
-from ..serving.loader import remember, search
-from ..serving.patcher import Patcher
+from ..lora.layers import without_lora
+from ..precision.schemes import NONE
+from ..serving.guard.candidate import Candidate
+from ..serving.load.loader import remember, search
+from ..serving.load.patcher import Patcher
 from ..serving.report import Report
 from ..sources.base import LiveWorkload
 from ..store import Location, Store, open_store

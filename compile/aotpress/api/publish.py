@@ -13,15 +13,15 @@ from .. import sources
 from ..building.builders import LiveBuilder
 from ..building.package import capture_calls
 from ..building.workflow import Result, build_and_publish
-from ..compiler.behaviour import Behaviour
-from ..compiler.capture import Capture
-from ..compiler.targets import targets_of
+from ..compiler.capture.calls import Capture
+from ..compiler.capture.summary import Behaviour
+from ..compiler.capture.targets import targets_of
 from ..config import Config, read_config, validated
-from ..core.lora import lora_removed
 from ..environment import Environment, detect, library_versions
 from ..errors import BuildError, ConfigError, Error, summary
 from ..events import Log, to_logger
 from ..format.manifest import BuildKey, digest
+from ..lora.layers import lora_removed
 from ..sources.base import LiveWorkload
 from ..store import Location, open_store
 

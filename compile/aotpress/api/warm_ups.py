@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compiler.targets import find_targets
+from ..compiler.capture.targets import find_targets
 from ..errors import ConfigError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

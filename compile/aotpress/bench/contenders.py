@@ -13,16 +13,16 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from ..building.package import build
-from ..compiler.capture import CallGroup, capture, first_call
-from ..compiler.dynamic_shapes import dynamic_dims
+from ..compiler.capture.calls import CallGroup, capture, first_call
+from ..compiler.shapes.dynamic import dynamic_dims
 from ..config import Config, read_config
-from ..core.calls import Call
-from ..core.lora import lora_removed
+from ..core.calls.call import Call
 from ..environment import detect
 from ..errors import BuildError
 from ..events import Log
-from ..serving.guard import Guard
-from ..serving.loader import load, report
+from ..lora.layers import lora_removed
+from ..serving.guard.guard import Guard
+from ..serving.load.loader import load, report
 from ..serving.report import Report
 from ..sources.base import Workload
 from ..store import Location

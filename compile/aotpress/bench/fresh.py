@@ -11,7 +11,7 @@ from ..config import Config
 from ..core.timing import seconds
 from ..environment import detect
 from ..events import Log
-from ..serving.loader import load
+from ..serving.load.loader import load
 from ..store import Location
 from .step import denoising_step
 

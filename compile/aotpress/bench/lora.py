@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..compiler.verify_lora import add_random_loras
-from ..core.lora import base_of, lora_slots
+from ..compiler.verify.lora import add_random_loras
+from ..lora.layers import base_of, lora_slots
 
 _STRENGTH = 0.05
 

@@ -12,13 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from ..core.calls import Call
-from ..core.modules import components
-from ..core.outputs import split_output
+from ..core.calls.call import Call
+from ..core.calls.outputs import split_output
+from ..core.modules.components import components
 from ..core.timing import milliseconds
-from ..quantization import is_quantized
-from ..serving.candidate import Candidate
-from ..serving.guard import Guard, bare_guard
+from ..precision.schemes import is_quantized
+from ..serving.guard.candidate import Candidate
+from ..serving.guard.guard import Guard, bare_guard
 from ..serving.runtime import Binary, CompiledFunction
 
 

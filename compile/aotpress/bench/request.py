@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 from unittest import mock
 
-from ..core.modules import components
+from ..core.modules.components import components
 from ..core.timing import seconds
 from .measures import peak_gigabytes
 

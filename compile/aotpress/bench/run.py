@@ -20,19 +20,19 @@ from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
 from .. import sources
 from ..building.state import state_of
-from ..compiler.capture import capture
-from ..compiler.precision import quantized
-from ..compiler.targets import find_auxiliary, targets_of
+from ..compiler.capture.calls import capture
+from ..compiler.capture.targets import find_auxiliary, targets_of
+from ..compiler.quantize import quantized
 from ..config import Config
-from ..core.forward import PATCHED
-from ..core.modules import components
+from ..core.modules.components import components
+from ..core.modules.forward import PATCHED
 from ..core.timing import milliseconds, seconds
 from ..environment import detect
 from ..events import Log
 from ..format.manifest import digest
-from ..quantization import names_for, scheme
-from ..quantization.apply import Originals, require_support, swap
-from ..serving.guard import guard_of
+from ..precision.apply import Originals, require_support, swap
+from ..precision.schemes import names_for, scheme
+from ..serving.guard.guard import guard_of
 from ..sources.base import SampledWorkload
 from ..sources.components import dtype_of
 from ..store import Location, open_store

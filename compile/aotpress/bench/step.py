@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..compiler.capture import first_call
-from ..compiler.targets import targets_of
+from ..compiler.capture.calls import first_call
+from ..compiler.capture.targets import targets_of
 from ..config import Config
-from ..core.modules import named_modules
+from ..core.modules.components import named_modules
 from ..sources.base import Workload
 
 

@@ -10,9 +10,9 @@ from ..environment import Environment, expected
 from ..events import Log
 from ..format.manifest import BuildKey
 from ..store import Snapshot
-from . import preflight
-from .estimate import Account, estimate
-from .preflight import Machine, Requirements
+from .checks import preflight
+from .checks.estimate import Account, estimate
+from .checks.preflight import Machine, Requirements
 from .request import BuildOutcome, BuildRequest, Executor
 from .state import all_variants, staleness_here
 

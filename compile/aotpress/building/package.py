@@ -7,30 +7,30 @@ from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
 
-from ..compiler.capture import Capture, capture
-from ..compiler.coverage import coverage
-from ..compiler.dynamic_shapes import declared_dims, declared_integers
+from ..compiler.capture.calls import Capture, capture
+from ..compiler.capture.targets import find, find_auxiliary, targets_of
 from ..compiler.graphs import Compiler
-from ..compiler.inductor import start_workers
-from ..compiler.lora_inputs import lora_targets
-from ..compiler.precision import Precision, quantized
+from ..compiler.inductor.generate import start_workers
+from ..compiler.quantize import Precision, quantized
+from ..compiler.shapes.dynamic import declared_dims, declared_integers
 from ..compiler.stock_format import StockFormat
-from ..compiler.targets import find, find_auxiliary, targets_of
-from ..compiler.verify import Verifier
+from ..compiler.verify.coverage import coverage
+from ..compiler.verify.gate import Verifier
 from ..config import Config, suggestion
 from ..core.collector import frozen
-from ..core.lora import lora_removed
-from ..core.modules import named_modules
+from ..core.modules.components import named_modules
 from ..environment import Environment
 from ..errors import BuildError, ConfigError
 from ..events import Log
 from ..format.graph import Graph, speedup
 from ..format.manifest import BuildKey, Manifest, Package, Samples, VerifiedPackage, abridged
-from ..quantization.apply import require_support
-from ..serving.loader import unpatched
+from ..lora.export import lora_targets
+from ..lora.layers import lora_removed
+from ..precision.apply import require_support
+from ..serving.load.loader import unpatched
 from ..sources.base import Workload
 from ..version import __version__
-from .descent import descend
+from .parts import descend
 
 
 def build(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..events import Log
 from ..format.manifest import BuildKey, Manifest
-from .estimate import Estimate
+from .checks.estimate import Estimate
 
 if TYPE_CHECKING:
     from ..sources.base import ModelSource

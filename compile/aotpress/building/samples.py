@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..compiler.verify import loaded
+from ..compiler.verify.gate import loaded
 from ..config import Gate
 from ..errors import ConfigError, GateError
 from ..events import Log

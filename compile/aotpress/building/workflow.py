@@ -18,7 +18,7 @@ from ..format.manifest import BuildKey, Manifest, digest
 from ..hub import requests
 from ..store import Store
 from .builders import Builder, ConfigBuilder, Prepared
-from .estimate import Account
+from .checks.estimate import Account
 from .request import AlreadyPublished, Executor
 from .state import State, lost_matches, state_of
 from .workers import claims

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from .. import selftest
-from ..building import doctor, workflow
+from ..building import workflow
+from ..building.checks import doctor
 from ..building.state import state_of
 from ..building.workers import claims, register_gpu_functions, run_in_worker
 from ..config import name_for, parse_config, shipped, suggestion

@@ -12,11 +12,10 @@ import torch
 from torch import nn
 
 from ..config import Axis, Config
-from ..core.calls import Call, describe_tensor
-from ..core.fingerprint import Fingerprint
-from ..core.structure import Structure
+from ..core.calls.call import Call, describe_tensor
+from ..core.modules.fingerprint import Fingerprint
+from ..core.modules.structure import Structure
 from ..core.timing import milliseconds
-from ..core.weights import Weights
 from ..environment import Environment
 from ..errors import BuildError, GuardError, is_out_of_memory
 from ..events import Log, redact
@@ -24,23 +23,24 @@ from ..format import structure_file, symbols
 from ..format.graph import CompiledGraph, ExportedGraph, graph_stem, lora_file
 from ..format.manifest import sha256
 from ..format.signature import Signature
-from ..serving.candidate import Candidate
-from ..serving.guard import bare_guard
+from ..serving.guard.candidate import Candidate
+from ..serving.guard.guard import bare_guard
 from ..serving.runtime import Binary
-from .attention import choice
-from .axes import exported_with_axes
-from .behaviour import Behaviour, recorded_operations, untied
-from .capture import CallGroup, Capture, CapturedCall
+from ..tracing.weights import Weights
+from .attention import fastest, preferring
+from .capture.calls import CallGroup, Capture, CapturedCall
+from .capture.purity import require_pure
+from .capture.sharing import joined
+from .capture.summary import Behaviour, recorded_operations, untied
 from .cures import explained
-from .dynamic_shapes import AxisError, corners, narrowed, out_of_range
-from .export import TracedModule
-from .inductor import MAX_AUTOTUNE, inductor_options
+from .export.axes import exported_with_axes
+from .export.module import TracedModule
+from .inductor.generate import MAX_AUTOTUNE, inductor_options
 from .passes import require_known, switched_on
-from .per_sample import BatchAxis
-from .purity import require_pure
-from .sharing import joined
-from .size_arguments import with_size_arguments
-from .strides import with_strides
+from .shapes.dynamic import AxisError, corners, narrowed, out_of_range
+from .shapes.per_sample import BatchAxis
+from .shapes.size_arguments import with_size_arguments
+from .shapes.strides import with_strides
 
 _MIN_SPEED_RATIO = 0.995
 """Less than half a percent is noise."""
@@ -207,7 +207,7 @@ class Compiler:
         )
         autograd = Behaviour.of(module, unserved[0].call, device).trace.options.autograd
         may_quantize = self._config.attention == "8bit" and "quantized_attention" in self.passes
-        attention = choice.fastest(
+        attention = fastest(
             module,
             waiting[0],
             autograd,
@@ -223,7 +223,7 @@ class Compiler:
             unread=group.unread,
             quantized_attention=attention.quantized,
         )
-        with untied(module), choice.preferring(attention.backend):
+        with untied(module), preferring(attention.backend):
             with self._log.stage(f"export {name}"):
                 traced = exported_with_axes(trace, every, waiting, axes, group.unread, autograd)
             if records[0].path in self.divisible and not all(

@@ -19,23 +19,23 @@ from torch.utils._pytree import tree_map_only
 
 from ..config import Gate
 from ..core.accuracy import compare
-from ..core.calls import Call
-from ..core.containers import Stateful, is_plain_class
-from ..core.forward import forwards_replaced, original_forward
-from ..core.modules import components, named_modules
-from ..core.structure import Structure
+from ..core.calls.call import Call
+from ..core.calls.containers import Stateful, is_plain_class
+from ..core.modules.components import components, named_modules
+from ..core.modules.forward import forwards_replaced, original_forward
+from ..core.modules.structure import Structure
 from ..environment import scratch_prefix
 from ..errors import BuildError, GateError, summary
 from ..events import Log
 from ..format.graph import Check, CompiledGraph, summarised
 from ..format.manifest import STOCK, Package, Stock, StockLoader
-from .attention.choice import preferring
-from .capture import Capture, CapturedCall, Example, first_call
-from .export import compile_bound
+from .attention import preferring
+from .capture.calls import Capture, CapturedCall, Example, first_call
+from .export.module import compile_bound
 from .passes import Passes
-from .per_sample import for_one_sample
-from .probes import probes
-from .verify import enforce_bounds
+from .shapes.per_sample import for_one_sample
+from .verify.gate import enforce_bounds
+from .verify.probes import probes
 
 _FILE = "package.pt2"
 _UNBOUND = {

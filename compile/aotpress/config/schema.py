@@ -34,7 +34,7 @@ from ..format.manifest import BuildKey, Weights, digest
 from ..format.paths import path_matches
 from ..format.record import Name
 from ..hub.links import is_folder, parse_repo
-from ..quantization import NONE, SCHEMES
+from ..precision.schemes import NONE, SCHEMES
 from .setup_files import setup_files
 
 _DIM = re.compile(r"(?P<argument>[\w.*]+)\[(?P<dim>-?\d+)\]")

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import quantization
 from ..errors import GateError
 from ..format.graph import Check
+from ..precision import schemes
 from . import aliasing
-from .calls import DEVICES, Call, autocast
-from .forward import original_forward
-from .outputs import split_output
-from .structure import Structure
+from .calls.call import DEVICES, Call, autocast
+from .calls.outputs import split_output
+from .modules.forward import original_forward
+from .modules.structure import Structure
 
 FLOAT32_BOUND = 1e-4
 """Of the update's norm."""
@@ -173,8 +173,8 @@ class _Widening(TorchFunctionMode):
     def widened(self, value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(self.widened, value))
-        if quantization.is_quantized(value) and isinstance(value, Tensor):
-            value = quantization.reference(value)
+        if schemes.is_quantized(value) and isinstance(value, Tensor):
+            value = schemes.reference(value)
         if isinstance(value, Tensor) and value.dtype in self._wider:
             return value.to(self._wider[value.dtype])
         return self._wider.get(value, value) if isinstance(value, torch.dtype) else value

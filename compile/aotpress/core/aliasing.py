@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
-from .layouts import Layout, telling_strides
+from .calls.layouts import Layout, telling_strides
 
 Tensors = Mapping[str, Tensor]
 

@@ -12,8 +12,9 @@ from functools import partial
 
 from huggingface_hub import JobInfo
 
-from ..building import preflight, workflow
-from ..building.preflight import Requirements
+from ..building import workflow
+from ..building.checks import preflight
+from ..building.checks.preflight import Requirements
 from ..building.state import state_of
 from ..errors import BuildError, ConfigError, Error, StoreError, UnreachableError
 from ..events import Event, Listener, Log, Stop

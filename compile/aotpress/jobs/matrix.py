@@ -9,9 +9,9 @@ from importlib import metadata
 from itertools import product
 from typing import NamedTuple
 
-from ..building import preflight
-from ..building.estimate import estimate
-from ..building.preflight import Machine, Requirements
+from ..building.checks import preflight
+from ..building.checks.estimate import estimate
+from ..building.checks.preflight import Machine, Requirements
 from ..config import Config, local_dependencies, suggestion
 from ..environment import Environment
 from ..errors import ConfigError, SetupError

@@ -12,21 +12,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..building.doctor import Finding
+from ..building.checks.doctor import Finding
 from ..building.package import build
-from ..compiler.attention import reference
-from ..compiler.attention.calls import Attention
-from ..compiler.attention.checks import KERNEL_BOUND
 from ..compiler.passes import switched_on
 from ..compiler.passes.base import PassContext
 from ..compiler.passes.manager import PassManager
-from ..compiler.verify import loaded
+from ..compiler.verify.attention import KERNEL_BOUND
+from ..compiler.verify.gate import loaded
 from ..config import validated
 from ..environment import Environment, detect
 from ..errors import GateError, summary
 from ..events import Event, Log
-from ..quantization.apply import quantize, require_support
-from ..quantization.fp8 import Fp8
+from ..kernels.attention import reference
+from ..kernels.attention.calls import Attention
+from ..precision.apply import quantize, require_support
+from ..precision.schemes.fp8 import Fp8
 from ..sources.base import LiveWorkload
 
 _BFLOAT16_BOUND = 2**-7
@@ -97,7 +97,7 @@ def _compile_and_load(environment: Environment, log: Log) -> str:
 
 
 def _rms_norm_rotary() -> str:
-    from ..compiler.passes.kernels import rms_norm_rotary  # needs Triton, which only a GPU's torch brings
+    from ..kernels.norm_rotary import rms_norm_rotary  # needs Triton, which only a GPU's torch brings
 
     x, weight = _noise(2, 77, 24, 128), 1 + _noise(128) / 4
     turns = torch.polar(torch.ones(77, 64, device=x.device), _noise(77, 64).float())
@@ -110,7 +110,7 @@ def _rms_norm_rotary() -> str:
 
 
 def _add_lora() -> str:
-    from ..compiler.passes.kernels import add_lora
+    from ..kernels.lora import add_lora
 
     y, low_rank, up, scales = _noise(77, 3072), _noise(77, 40), _noise(3072, 40), _noise(40).float() / 8
     expected = F.gelu(y + (low_rank * scales) @ up.float().T, approximate="tanh")
@@ -118,7 +118,7 @@ def _add_lora() -> str:
 
 
 def _fp8_quantization() -> str:
-    from ..compiler.passes.kernels import quantize_fp8_per_token
+    from ..kernels.quantize import quantize_fp8_per_token
 
     x, up, gain, shift = _noise(77, 3072), _noise(77, 3072), _noise(3072), _noise(3072)
     cases = {
@@ -155,7 +155,7 @@ def _cudnn_attention() -> str:
 
 
 def _quantized_attention(environment: Environment) -> str:
-    from ..compiler.attention.kernel import attention
+    from ..kernels.attention.forward import attention
 
     q, k, v = _noise(3, 1, 8, 1031, 128)
     call = Attention(q, k, v)

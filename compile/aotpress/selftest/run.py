@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Literal
 
-from ..building import doctor, workers
-from ..building.doctor import Finding
-from ..building.estimate import NO_TOKEN_HINT, Account, Estimate
+from ..building import workers
+from ..building.checks import doctor
+from ..building.checks.doctor import Finding
+from ..building.checks.estimate import NO_TOKEN_HINT, Account, Estimate
 from ..environment import expected, library_versions, on_zerogpu
 from ..errors import BuildError, StoreError
 from ..events import Log, redact

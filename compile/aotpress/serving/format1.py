@@ -10,15 +10,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..core import accuracy
-from ..core.calls import Call
-from ..core.forward import original_forward
-from ..core.structure import Structure
+from ..core.calls.call import Call
+from ..core.modules.forward import original_forward
+from ..core.modules.structure import Structure
 from ..errors import GateError, GuardError, summary
 from ..format.graph import ExportedGraph
+from ..tracing.cache import Current, Watch
 from ..tracing.operations.log import OTHER_OPERATIONS
 from ..tracing.trace import Trace
-from .matcher import Inputs, Matcher, Run
-from .traces import Current, Watch
+from .guard.matcher import Inputs, Matcher, Run
 
 _version = attrgetter("_version")
 

@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from ..config import Config
 from ..events import Log
 from .base import ModelSource, SourceType
-from .checkpoints import Downloader
+from .downloads.checkpoints import Downloader
 
 __all__ = ["SOURCES", "Downloader", "check", "plan", "prepare"]
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 
 from ..config import Config
-from .checkpoints import Downloader
+from .downloads.checkpoints import Downloader
 from .samples import Sample
 
 

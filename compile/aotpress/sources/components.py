@@ -14,8 +14,8 @@ from torch import nn
 
 from ..config import Component, Config
 from ..errors import ConfigError, SetupError
-from .checkpoints import Checkpoint, Downloader
-from .weight_files import weight_files
+from .downloads.checkpoints import Checkpoint, Downloader
+from .downloads.weight_files import weight_files
 
 _INDEX = "model_index.json"
 

@@ -22,8 +22,8 @@ from ..guided.backbone import ImageEncoder, TextEncoder
 from ..guided.sampler import GuidedSampler
 from ..guided.schedule import Schedule, Variance
 from ..guided.step import GuidedStep
-from .checkpoints import Checkpoint, Downloader
 from .components import load_component
+from .downloads.checkpoints import Checkpoint, Downloader
 from .random_weights import make, random_like, random_module, weight_bytes
 from .samples import Sample
 

@@ -19,7 +19,6 @@ from torch import nn
 from ..config import Arguments, Config, Video, suggestion
 from ..errors import ConfigError
 from .arguments import arguments
-from .checkpoints import Checkpoint, Downloader
 from .components import (
     component_classes,
     dtype_of,
@@ -28,6 +27,7 @@ from .components import (
     plan_external_component,
     read_index,
 )
+from .downloads.checkpoints import Checkpoint, Downloader
 from .random_weights import make, random_like, weight_bytes
 from .samples import SEED, Sample
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..config import Config
-from ..core.modules import components
+from ..core.modules.components import components
 from ..events import Log
 from .base import ModelSource, SampledWorkload
 

@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from ..config import Arguments, Config, Video
-from ..core.calls import dtype_name
-from ..core.modules import components
+from ..core.calls.call import dtype_name
+from ..core.modules.components import components
 from ..errors import ConfigError
 from .arguments import arguments
 from .base import SampledWorkload
-from .checkpoints import Downloader
+from .downloads.checkpoints import Downloader
 from .samples import SEED, Sample
 from .setup_code import run_setup
 

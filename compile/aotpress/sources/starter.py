@@ -12,7 +12,7 @@ import tomli_w
 
 from ..config import Arguments, name_for, validated
 from ..events import Log
-from .checkpoints import Downloader
+from .downloads.checkpoints import Downloader
 from .pipeline import PipelineSource
 
 _PROMPT = "A lighthouse on a basalt cliff at dawn, with gulls in the mist"

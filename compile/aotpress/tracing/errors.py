@@ -13,7 +13,10 @@ from torch import nn
 
 _NOT_THE_MODEL = (
     *("torch", "torchao", "triton", "sympy", "numpy", "typing_extensions", *sys.stdlib_module_names),
-    *(f"aotpress.{each}" for each in ("compiler", "core", "serving", "sources", "tracing")),
+    *(
+        f"aotpress.{each}"
+        for each in ("compiler", "core", "kernels", "lora", "serving", "sources", "tracing")
+    ),
 )
 
 

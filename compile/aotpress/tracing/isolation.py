@@ -12,9 +12,9 @@ import torch
 from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..core.calls import DEVICES
+from ..core.calls.call import DEVICES
 from ..core.collector import without_collections
-from ..core.forward import tracing_in_this_thread
+from ..core.modules.forward import tracing_in_this_thread
 from ..format.operations import TraceOptions
 from .errors import Refusal
 

@@ -13,21 +13,21 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ..core.calls import Call
-from ..core.containers import items_of
-from ..core.forward import original_forward
-from ..core.layouts import Layout
-from ..core.lora import without_lora
-from ..core.outputs import split_output
+from ..core.calls.call import Call
+from ..core.calls.containers import items_of
+from ..core.calls.layouts import Layout
+from ..core.calls.outputs import split_output
+from ..core.modules.forward import original_forward
 from ..errors import GuardError, summary
 from ..format.operations import SPELLING, Operations, TraceOptions
 from ..format.signature import Signature, all_hold
+from ..lora.layers import without_lora
 from .errors import ConcurrentChange, Refusal, Write, located
 from .isolation import isolated, leaving_modes_as_they_are
-from .operations.factors import FactorLog
 from .operations.fakes import Fakes, Unread, address
 from .operations.log import OperationLog
 from .operations.results import Placement, placements
+from .operations.scalar_inputs import FactorLog
 from .operations.sizes import Sizes
 from .reads.arguments import ArgumentLog, Assumption
 from .reads.log import ReadLog

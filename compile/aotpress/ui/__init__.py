@@ -2,6 +2,6 @@
 
 import spaces  # noqa: F401  ZeroGPU has to patch torch before anything else uses it.
 
-from .page import create_page, launch
+from .web.page import create_page, launch
 
 __all__ = ["create_page", "launch"]

@@ -13,18 +13,18 @@ from ..errors import ConfigError, RefusedError
 from ..hub import requests
 from ..selftest import SelfTest
 from ..store import Snapshot, Store
-from . import added
-from .access import Caller
-from .history import History
-from .job_watch import JobWatch
-from .jobs_plan import JobsPlan
+from .auth.access import Caller
 from .preloader import Preloader
-from .record import Confirmed, Options
-from .rows import Row
-from .run import Item, Run
-from .run_manager import RunManager
-from .store_cache import StoreCache
-from .visibility import VisibilityWatch
+from .runs.history import History
+from .runs.job_watch import JobWatch
+from .runs.jobs_plan import JobsPlan
+from .runs.manager import RunManager
+from .runs.record import Confirmed, Options
+from .runs.run import Item, Run
+from .store import added
+from .store.cache import StoreCache
+from .store.rows import Row
+from .store.visibility import VisibilityWatch
 
 
 class AppService:

@@ -8,10 +8,10 @@ import sm120
 import toys
 from aotpress import sources
 from aotpress.building import workflow
-from aotpress.compiler.capture import capture
+from aotpress.compiler.capture.calls import capture
+from aotpress.compiler.capture.targets import find_targets
 from aotpress.compiler.passes import switched_on
-from aotpress.compiler.precision import quantized
-from aotpress.compiler.targets import find_targets
+from aotpress.compiler.quantize import quantized
 from aotpress.config import parse_config, read_config
 from aotpress.events import Log
 from aotpress.store import open_store

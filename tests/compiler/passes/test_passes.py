@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from aotpress.compiler.passes import PASSES, fp8, kernels, switched_on
+from aotpress.compiler.passes import PASSES, fp8, switched_on
 from aotpress.compiler.passes.base import Pass, PassContext
 from aotpress.compiler.passes.manager import PassManager
-from aotpress.core.lora import add_lora
 from aotpress.environment import Environment
-from aotpress.quantization.apply import quantize
+from aotpress.kernels import activations, lora, norm_rotary
+from aotpress.kernels import quantize as fp8_kernel
+from aotpress.lora.layers import add_lora
+from aotpress.precision.apply import quantize
 from aotpress.sources.random_weights import random_module
 from interpreter import interpret
 
@@ -65,7 +67,7 @@ def as_on_a_gpu(monkeypatch):
     """Triton's interpreter runs the kernel's own code."""
     monkeypatch.setattr(Pass, "is_half_on_gpu", staticmethod(lambda _: True))
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    interpret(monkeypatch, kernels)
+    interpret(monkeypatch, activations, lora, norm_rotary, fp8_kernel)
 
 
 @given(tokens=st.integers(1, 5), heads=st.integers(1, 3), pairs=st.integers(1, 4), conjugate=st.booleans())

@@ -16,7 +16,7 @@ from typing import TypeVar
 from ...environment import expected, on_zerogpu, scratch_prefix, set_worker_environment
 from ...errors import BuildError, TooLongError
 from ...events import Event, Log
-from ..estimate import Estimate
+from ..checks.estimate import Estimate
 from ..request import BuildOutcome, BuildRequest
 from . import local
 from .messages import Failed, Finished, Message, Started, Task

@@ -14,7 +14,7 @@ import spaces
 import torch
 
 from ...errors import BuildError, GpuRefusedError, TokenExpiredError, TooLongError
-from ..estimate import NO_TOKEN_HINT
+from ..checks.estimate import NO_TOKEN_HINT
 from .messages import Failed, Finished, Message, Started, Task, stream
 
 T = TypeVar("T")

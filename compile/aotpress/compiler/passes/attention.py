@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import BuildError
-from ..attention.calls import Attention
+from ...kernels.attention.calls import Attention
 from .base import Pass, PassContext
 
 
@@ -20,7 +20,7 @@ class QuantizedAttention(Pass):
         return bool(context.quantized_attention)
 
     def on_scaled_dot_product_attention(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        from ..attention.kernel import attention  # needs Triton, which only a GPU's torch brings
+        from ...kernels.attention.forward import attention  # needs Triton, which only a GPU's torch brings
 
         self._count += 1
         if self._count - 1 not in self.context.quantized_attention:

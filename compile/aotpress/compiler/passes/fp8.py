@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...quantization.fp8 import Fp8
+from ...precision.schemes.fp8 import Fp8
 from .base import Pass, PassContext, realized, same_sizes
 from .history import CASTS, RESHAPES, Op
 from .matmul import flattened, unflattened
@@ -92,7 +92,9 @@ class FusedFp8Quantization(_Fp8Pass):
         left, right = self._sides(x) or (None, x)
         if not (self._fits(x) and (source := self._source(right))):
             return None
-        from .kernels import quantize_fp8_per_token  # needs Triton, which only a GPU's torch brings
+        from ...kernels.quantize import (
+            quantize_fp8_per_token,  # needs Triton, which only a GPU's torch brings
+        )
 
         prologue, found = source
         if "weight" in found:

@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...quantization.int8 import Int8
+from ...precision.schemes.int8 import Int8
 from .base import Pass, PassContext
 
 

@@ -41,6 +41,6 @@ class FusedLora(GpuPass):
         return origin.args[0] if origin and is_matrix else flattened(x)
 
     def _fused(self, like: Tensor, operands: Sequence[Tensor], gelu: bool) -> Tensor:
-        from .kernels import add_lora  # needs Triton, which only a GPU's torch brings
+        from ...kernels.lora import add_lora  # needs Triton, which only a GPU's torch brings
 
         return unflattened(add_lora(*operands, gelu), like, self.history)

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...quantization import is_quantized
-from ...quantization.int8 import Int8
+from ...precision.schemes import is_quantized
+from ...precision.schemes.int8 import Int8
 from .base import GpuPass, same_sizes
 from .history import RESHAPES, History
 from .int8 import dequantized

@@ -120,7 +120,7 @@ class FusedNormRotary(GpuPass):
         return is_of_x and same_sizes(turned.shape, x.shape)
 
     def _fused(self, streams: Sequence[_Stream]) -> Tensor:
-        from .kernels import rms_norm_rotary  # needs Triton, which only a GPU's torch brings
+        from ...kernels.norm_rotary import rms_norm_rotary  # needs Triton, which only a GPU's torch brings
 
         joint: Tensor = rms_norm_rotary(*map(list, zip(*streams, strict=True)))
         self.history.record(joint, "rms_norm_rotary", streams)

@@ -21,9 +21,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...core import factors
-from ...core.calls import is_plain
-from ...quantization import is_quantized
+from ...core.calls import scalar_inputs as factors
+from ...core.calls.call import is_plain
+from ...precision.schemes import is_quantized
 from ..errors import Refusal
 from ..reads.arguments import ArgumentLog
 from ..reads.log import SPECIAL_METHODS, ReadLog

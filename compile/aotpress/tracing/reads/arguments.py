@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from ...core.calls import Call
+from ...core.calls.call import Call
 from ..errors import running_line
 from .snapshot import Snapshot
 

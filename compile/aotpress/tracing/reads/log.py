@@ -25,7 +25,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from ...core.forward import PATCHED, ForwardWrapper
+from ...core.modules.forward import PATCHED, ForwardWrapper
 from ..errors import ConcurrentChange, Refusal, Write
 from . import steps
 from .steps import ABSENT, LITERALS, NUMBERS, SEQUENCES, WRAPPERS, Getter, Read, is_same

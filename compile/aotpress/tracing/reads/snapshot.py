@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...core.dicts import DictCheck, is_versioned
-from ...core.lora import base_of
+from ...lora.layers import base_of
 from .steps import (
     ABSENT,
     LITERALS,

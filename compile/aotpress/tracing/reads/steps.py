@@ -31,8 +31,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...core.calls import describe_tensor
-from ...core.lora import base_of
+from ...core.calls.call import describe_tensor
+from ...lora.layers import base_of
 
 
 class _Absent:

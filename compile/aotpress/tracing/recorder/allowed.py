@@ -22,7 +22,7 @@ def _is_among(name: str, prefixes: Iterable[str]) -> bool:
 
 # Python
 
-_OURS = ("aotpress.tracing", "aotpress.core", "aotpress.serving.guard")
+_OURS = ("aotpress.tracing", "aotpress.core", "aotpress.lora.layers", "aotpress.serving.guard.guard")
 _FOUNDATIONS = frozenset(
     ("torch", "numpy", "sympy", "einops", "packaging", "typing_extensions", *sys.stdlib_module_names)
 )

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...core.factors import MULTIPLICATIONS
+from ...core.calls.scalar_inputs import MULTIPLICATIONS
 from ..errors import Refusal
 from ..operations.fakes import Unread
 from ..reads import steps

@@ -1,0 +1,1 @@
+"""What is checked before a build takes any time or money."""

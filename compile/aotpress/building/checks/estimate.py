@@ -1,0 +1,71 @@
+"""How much GPU time to ask for. ZeroGPU refuses a request that exceeds the quota left, used or not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ...format.manifest import BuildKey, Manifest
+
+if TYPE_CHECKING:
+    from ...config import Config
+
+Account = Literal["anonymous", "free", "pro"]
+"""Whose quota a GPU call takes. An account of which nothing is known counts as the largest."""
+
+CAPS: dict[Account, int] = {"anonymous": 120, "free": 300, "pro": 2400}
+"""The most quota that one call can get, in seconds."""
+
+NO_TOKEN_HINT = (
+    "Sign in to the Hub and open the Space from its page there, or give the API's client a `token`."
+)
+
+_QUOTA_FACTORS = {"large": 1.5, "xlarge": 2}
+_MARGIN = 1.25
+_START_SECONDS = 10
+"""Of the worker, before the build's clock runs."""
+_LEAST_SHARE = 2 / 3
+"""Of a time that a config or a caller states, which has room for a slower card."""
+_AUTOTUNE_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class Estimate:
+    size: str
+    """Of the ZeroGPU."""
+    seconds: int
+    least: int
+    """Without the margin."""
+
+    @classmethod
+    def stated(cls, size: str, seconds: int) -> Estimate:
+        return cls(size, seconds, math.ceil(_LEAST_SHARE * seconds))
+
+    def quota(self, seconds: int | None = None) -> int:
+        """How much must be left for ZeroGPU to grant that time."""
+        return math.ceil((seconds or self.seconds) * _QUOTA_FACTORS[self.size])
+
+    def within(self, account: Account) -> Estimate:
+        """With no more time than this account can get."""
+        most = int(CAPS[account] / _QUOTA_FACTORS[self.size])
+        return Estimate(self.size, min(self.seconds, most), min(self.least, most))
+
+
+def estimate(config: Config, build_key: BuildKey, earlier: Iterable[Manifest] = ()) -> Estimate:
+    """From the config's latest build on such a ZeroGPU, for any torch version. Else from what it says."""
+    size = config.gpu.size
+    alike = [
+        each
+        for each in earlier
+        if (each.config_hash, each.weights, each.gpu_size) == (build_key.config_hash, build_key.weights, size)
+        and each.max_autotune <= build_key.max_autotune
+        and not each.failures
+    ]
+    last = max(alike, key=lambda each: (each.max_autotune, each.created), default=None)
+    factor = _AUTOTUNE_FACTOR if build_key.max_autotune and not (last and last.max_autotune) else 1
+    if not (last and last.gpu_seconds):
+        return Estimate.stated(size, factor * config.gpu.seconds)
+    least = factor * (_START_SECONDS + last.gpu_seconds)
+    return Estimate(size, math.ceil(_MARGIN * least), math.ceil(least))

@@ -1,0 +1,45 @@
+"""The mistakes in a config that can be found in seconds, for an author who waits for the answer."""
+
+from __future__ import annotations
+
+import inspect
+import json
+
+from ... import sources
+from ...compiler import passes
+from ...compiler.capture.targets import find, find_auxiliary, targets_of
+from ...compiler.quantize import quantization_rules
+from ...config import Config
+from ...core.modules.components import named_modules
+from ...environment import expected
+from ...errors import ConfigError
+from ...events import Log
+from ...sources.pipeline import PipelineSource
+from .preflight import check_inductor_options
+
+
+def review(config: Config, log: Log) -> None:
+    """Only the model's config files are downloaded."""
+    passes.require_known(config.passes)
+    check_inductor_options(config, expected())
+    sources.check(config, log)
+    if config.guided:
+        return
+    source = sources.plan(config, sources.Downloader(config, log))
+    if isinstance(source, PipelineSource):
+        _require_prompts(config, source.cls)
+        modules = named_modules(model := source.outline())
+        find_auxiliary(model, config)
+        quantization_rules(config, modules, targets_of(model, config))
+        for name, axis in config.axes.items():
+            if axis.targets:
+                find(axis.targets, modules, f"The `targets` of the axis `{name}`")
+
+
+def _require_prompts(config: Config, pipeline: type) -> None:
+    """With a picture, a pipeline may do without."""
+    if "prompt" in inspect.signature(pipeline.__call__).parameters:
+        for example in config.examples:
+            has_picture = any(f'"{form}"' in json.dumps(example) for form in ("picture", "drawing"))
+            if not (has_picture or example.keys() & {"prompt", "prompt_embeds"}):
+                raise ConfigError(f"{pipeline.__name__} needs a prompt, and an example has none. Add one.")

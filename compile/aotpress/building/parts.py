@@ -1,0 +1,77 @@
+"""Compiles the targets, and where one does not compile as a whole, the largest parts of it that do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from ..compiler.capture.calls import CallGroup, Capture, capture
+from ..compiler.capture.parts import axes_of_part, blocks_of, largest_parts
+from ..compiler.capture.targets import find_auxiliary
+from ..compiler.graphs import Compiler, Refusal
+from ..config import Axis, Config
+from ..core.modules.components import named_modules
+from ..errors import BuildError
+from ..events import Log
+from ..format.paths import contains
+from ..sources.base import Workload
+
+
+@dataclass(frozen=True)
+class Descent:
+    traced: Capture
+    """The calls of the modules that have graphs."""
+    parts: frozenset[str]
+    splits: tuple[str, ...]
+    """As in the manifest."""
+
+
+def descend(
+    compiler: Compiler,
+    workload: Workload,
+    config: Config,
+    traced: Capture,
+    check: Callable[[Capture], None],
+    log: Log,
+) -> Descent:
+    """`traced` has the calls of the targets and the auxiliary modules. `check` gets those of the parts."""
+
+    def declared_axes(group: CallGroup) -> dict[str, Axis]:
+        return config.axes_of(group.records[0].path)
+
+    modules, auxiliary = named_modules(workload.model), find_auxiliary(workload.model, config)
+    main = traced.without(auxiliary)
+    others = traced.without(main.paths)
+    for path in sorted(auxiliary.keys() - traced.paths):
+        log.warning(f"the examples never call the auxiliary module {path}, so it stays eager")
+    if not (config.targets or config.axes):
+        compiler.divisible = {path for path in main.paths if blocks_of(modules, path)}
+    refused = refusals = compiler.start(main, modules, declared_axes)
+    tried, inner = set[str](), list[Refusal]()
+    while parts := largest_parts(modules, [path for each in refusals for path in each.paths]):
+        for each in refusals:
+            log.warning(each.cause)
+        with log.stage(f"capture the {len(parts)} largest parts of what did not compile"):
+            check(found := capture(parts, workload.examples(1), parts=parts))
+        traced.absorb(found)
+        refusals = compiler.start(found, modules, partial(axes_of_part, config=config, traced=traced))
+        tried |= parts.keys()
+        inner += refusals
+    for each in refusals if tried else ():
+        log.warning(each.cause)
+
+    split = [each for each in refused if _has_compiled_part(each, compiler)]
+    failed = [each for each in refused if each not in split]
+    if compiler.paths:
+        failed += compiler.start(others, modules, declared_axes, is_auxiliary=True)
+    compiler.failures[:0] = [log.failure(BuildError(each.cause)) for each in failed]
+    return Descent(traced.of(compiler.paths), frozenset(tried), _causes([*split, *inner] if split else []))
+
+
+def _has_compiled_part(refusal: Refusal, compiler: Compiler) -> bool:
+    return any(contains(outer, inner) for outer in refusal.paths for inner in compiler.paths)
+
+
+def _causes(refusals: Sequence[Refusal]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each.cause for each in refusals))

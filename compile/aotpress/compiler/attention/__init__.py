@@ -1,1 +1,0 @@
-"""Attention in a graph: the choice of kernel, and the 8-bit kernel with its reference."""

@@ -1,0 +1,1 @@
+"""The sizes and strides that a graph serves."""

@@ -1,0 +1,1 @@
+"""The gate, and the figures of a graph that has passed it."""

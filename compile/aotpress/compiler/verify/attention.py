@@ -1,0 +1,65 @@
+"""The gate's part for a graph with 8-bit attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from ...core.accuracy import without_tf32
+from ...environment import Environment
+from ...format.graph import Check
+from ...kernels.attention import reference
+from ...kernels.attention.calls import Attention, AttentionCalls
+from ..attention import attention_kinds
+from .probes import Probe
+
+KERNEL_BOUND = 0.01
+"""Of the result's norm. Rounding the result to bfloat16 makes a fifth of it."""
+_QUERIES = 200
+_SHARPENING = 4
+
+
+def rounding(quantized: Sequence[int]) -> Callable[[], AbstractContextManager[Any]]:
+    """For an eager run in the graph's precision."""
+
+    def replace(index: int, call: Attention) -> Attention:
+        return reference.rounded(call) if index in quantized else call
+
+    return (lambda: AttentionCalls(replace)) if quantized else nullcontext
+
+
+def kernel_checks(quantized: Sequence[int], probe: Probe, environment: Environment) -> Iterator[Check]:
+    """The kernel by itself, since in a block's output the rounding of FP8 layers could hide its errors."""
+    from ...kernels.attention.forward import attention  # needs Triton, which only a GPU's torch brings
+
+    with torch.no_grad():
+        kinds = attention_kinds(probe.record.module, probe.record.call)
+    for call, indices in (each for each in kinds if each[1][0] in quantized):
+        for label, each in _variations(call._replace(query=call.query[:, :, -_QUERIES:])):
+            with torch.no_grad(), without_tf32():
+                expected = reference.attention(each)
+                difference = attention(each, environment.capability) - expected
+            yield Check(
+                probe=f"{probe.label}, attention {indices[0] + 1} {label}",
+                output="output",
+                maxdiff=float(difference.abs().max()),
+                error=float(difference.norm() / expected.norm().clamp(min=reference.MIN_AMAX)),
+                bound=KERNEL_BOUND,
+                reference="8-bit reference",
+            )
+
+
+def _variations(call: Attention) -> Iterator[tuple[str, Attention]]:
+    """Random weights give a flat softmax, whose result is little more than the mean of v."""
+    yield "as it is", call
+    keys = call.key.shape[2]
+    cut = call._replace(
+        query=call.query * _SHARPENING,
+        key=call.key[:, :, keys // 7 :],
+        value=(call.value - call.value.mean(2, keepdim=True))[:, :, keys // 7 :],
+        attn_mask=None if call.attn_mask is None else call.attn_mask[..., keys // 7 :],
+    )
+    yield "sharpened and cut short", cut

@@ -1,0 +1,1 @@
+"""A call of a module and its result, taken apart into tensors and everything else."""

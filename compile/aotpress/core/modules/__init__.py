@@ -1,0 +1,1 @@
+"""A model's modules: their paths, their structure, their tensors and their `forward`."""

@@ -1,0 +1,174 @@
+"""8-bit attention in Triton. `reference.py` says what it computes."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import triton_op, wrap_triton
+
+from . import descriptors, reference
+from .calls import Attention
+from .quantize_kv import BLOCK_N, MIN_AMAX, SUM_WIDTH, QuantizedKV, for_each_row, quantize_kv, to_int8
+
+_TOP_BYTE = tl.constexpr(reference.TOP_BYTE)
+
+
+def attention(call: Attention, capability: int) -> Tensor:
+    q, k, v = (each.transpose(1, 2).contiguous() for each in call[:3])
+    result: Tensor = _attention(q, k, v, call.valid_keys(), call.softmax_scale(), capability)
+    return result.transpose(1, 2)
+
+
+def launch_options(capability: int) -> dict[str, Any]:
+    """Hopper has the shared memory for two programs on a multiprocessor, and the others for one.
+
+    Ada and Hopper add FP8 products with about 14 bits, so there each tile's sum starts from zero (`BY_TILE`).
+    """
+    block_m, warps = {89: (64, 8), 90: (64, 4)}.get(capability, (128, 8))
+    switches = {"BY_TILE": capability in (89, 90), "TMA": capability == 90}
+    return {"BLOCK_M": block_m, **switches, "num_warps": warps, "num_stages": 3}
+
+
+def tile_shapes(head_dim: int) -> dict[str, tuple[int, int]]:
+    return {
+        "k8": (BLOCK_N.value, head_dim),
+        "v8": (head_dim, BLOCK_N.value),
+        "ones": (SUM_WIDTH.value, BLOCK_N.value),
+    }
+
+
+def attend(q: Tensor, kv: QuantizedKV, keys: int, scale: float, capability: int) -> Tensor:
+    """The attention kernel by itself. q is (batch, tokens, heads, head_dim)."""
+    (batch, queries, heads, head_dim), options = q.shape, launch_options(capability)
+    grid, out = ((queries + options["BLOCK_M"] - 1) // options["BLOCK_M"], batch * heads), torch.empty_like(q)
+    arguments = {"q": q, **kv._asdict(), "out": out, "queries": queries, "keys": keys}
+    options |= {"HEADS": heads, "HEAD_DIM": head_dim, "SCALE": scale * math.log2(math.e)}
+    if options["TMA"]:
+        descriptors.launch(_attention_kernel, grid, tile_shapes(head_dim), **arguments, **options)
+    else:
+        wrap_triton(_attention_kernel)[grid](**arguments, **options)
+    return out
+
+
+@triton_op("aotpress::attention_8bit", mutates_args=())
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, scale: float, capability: int
+) -> Tensor:
+    return attend(q, quantize_kv(q, k, v, valid), k.shape[1], scale, capability)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _attention_kernel(
+    q: tl.tensor,
+    gain: tl.tensor,
+    k8: tl.tensor,
+    v8: tl.tensor,
+    ones: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BY_TILE: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    tiles, off_bh = (keys + BLOCK_N - 1) // BLOCK_N, tl.program_id(1).to(tl.int64)
+    batch, head = off_bh // HEADS, off_bh % HEADS
+    offs_m, offs_d = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, HEAD_DIM)[None, :]
+    start = ((batch * queries + tl.program_id(0) * BLOCK_M) * HEADS + head) * HEAD_DIM
+    offs, mask = offs_m * HEADS * HEAD_DIM + offs_d, offs_m < queries - tl.program_id(0) * BLOCK_M
+    x = tl.load(q + start + offs, mask, other=0) * for_each_row(gain + off_bh * HEAD_DIM, offs_m, offs_d)
+    q_scale = tl.maximum(tl.max(tl.abs(x), 1), MIN_AMAX) / 127
+    q8 = to_int8(x * (1 / q_scale)[:, None])
+    q_scale *= SCALE
+
+    first, first_ones = off_bh * tiles, batch * tiles
+    scales += first * 2
+
+    # The sums are kept in the units of the latest tile: 2^m_i for `l_i`, and 2^m_i * v_scale for `acc`.
+    acc, l_i = tl.zeros((BLOCK_M, HEAD_DIM), tl.float32), tl.zeros((BLOCK_M, SUM_WIDTH), tl.float32)
+    m_i = tl.full((BLOCK_M,), -1e30, tl.float32)
+    m_max, v_scale = m_i, 1.0
+    for tile in range(0, tiles, 1):
+        pair = scales + 2 * tile
+        k_scale, new_v_scale = _load_pair(pair) if TMA else (tl.load(pair), tl.load(pair + 1))
+        qk_scale = (q_scale + 0 * m_i) * k_scale  # in the layout of `m_i`, or it would be converted each time
+        qk = tl.dot(q8, _transposed(k8, first, tile, BLOCK_N, HEAD_DIM, TMA), out_dtype=tl.int32)
+        m_ij = tl.max(qk, 1).to(tl.float32) * qk_scale
+        m_max = tl.maximum(m_max, m_ij)
+        m_ij = tl.maximum(m_ij, m_max - 24)  # or the sums could overflow
+        codes = qk.to(tl.float32) * (8 * qk_scale)[:, None] + (m_ij * -8 + _TOP_BYTE)[:, None]
+        p = _bytes(_as_operand(codes, BLOCK_M)).to(tl.float8e4nv, bitcast=True)
+
+        v_tile = _transposed(v8, first, tile, HEAD_DIM, BLOCK_N, TMA)
+        one_tile = _transposed(ones, first_ones, tile, SUM_WIDTH, BLOCK_N, TMA)
+        alpha = tl.exp2(m_i - m_ij)[:, None]
+        if BY_TILE:
+            l_ij = tl.dot(p, one_tile)
+            acc = tl.fma(acc, alpha * (v_scale / new_v_scale), tl.dot(p, v_tile))
+            l_i = tl.fma(l_i, alpha, l_ij)
+        else:
+            l_i = tl.dot(p, one_tile, l_i * alpha)
+            acc = tl.dot(p, v_tile, acc * (alpha * (v_scale / new_v_scale)))
+        m_i, v_scale = m_ij, new_v_scale
+
+    l_i = tl.max(l_i, 1)
+    tl.store(out + start + offs, acc * tl.where(l_i > 0, v_scale / l_i, 0)[:, None], mask)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _transposed(
+    tiles: tl.tensor,
+    first: tl.tensor,
+    tile: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    if TMA:
+        return tl.trans(tiles.load([(first.to(tl.int32) + tile) * HEIGHT, 0]))
+    else:
+        offs = tl.arange(0, HEIGHT)[None, :] * WIDTH + tl.arange(0, WIDTH)[:, None]
+        return tl.load(tiles + first * HEIGHT * WIDTH + tile * HEIGHT * WIDTH + offs)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _load_pair(ptr: tl.tensor) -> tl.tensor:
+    """Triton would take a load of its own through shared memory, with a barrier for each tile."""
+    return tl.inline_asm_elementwise(
+        "ld.global.nc.v2.f32 {$0, $1}, [$2];",
+        "=f,=f,l",
+        [ptr.to(tl.int64)],
+        (tl.float32, tl.float32),
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _as_operand(x: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """A thread has 2 + 2 of 16 columns from one matmul, and the next wants 4 in a row. This moves no data."""
+    return tl.reshape(
+        tl.permute(tl.reshape(x, (BLOCK_M, BLOCK_N // 16, 2, 4, 2)), (0, 1, 3, 2, 4)), (BLOCK_M, BLOCK_N)
+    )
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _bytes(x: tl.tensor) -> tl.tensor:
+    """Rounded, and clamped at zero. This assembles to one instruction for two values."""
+    return tl.inline_asm_elementwise(
+        """{ .reg .s32 a, b, c, d, high;
+        cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
+        cvt.pack.sat.u8.s32.b32 high, d, c, 0; cvt.pack.sat.u8.s32.b32 $0, b, a, high; }""",
+        "=r,f,f,f,f",
+        [x],
+        tl.int8,
+        is_pure=True,
+        pack=4,
+    )

@@ -1,0 +1,1 @@
+"""LoRAs: peft's layers, and their matrices as inputs of a graph."""

@@ -1,0 +1,138 @@
+"""Turns the LoRAs that a module has at the moment of a call into inputs of its graph.
+
+Nothing of a LoRA is kept between calls, so it may be replaced, or overwritten in place, at any time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from operator import getitem
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import GuardError
+from ..tracing.reads import steps as reads
+from ..tracing.reads.snapshot import Snapshot
+from ..tracing.trace import Trace
+from .layers import MAX_RANK, RANK_STEP, LoraInputs, base_of, lora_slots
+from .peft_layers import Adapter, is_intercepted, layer_class
+
+NOT_BUILT = "it has an unfused LoRA, and the package was built without a graph for LoRAs"
+
+
+class LinearLayers:
+    """Those that one module's trace called. `expected` says where in the operations the build called them."""
+
+    def __init__(self, trace: Trace, snapshot: Snapshot, expected: Sequence[int]) -> None:
+        self._trace = trace
+        self._snapshot = snapshot
+        self._called: list[nn.Linear] = [snapshot.values[each.read] for each in trace.layer_calls]
+        self._is_as_built = [each.position for each in trace.layer_calls] == list(expected)
+
+    def adapters(self) -> dict[nn.Linear, list[Adapter]]:
+        """For the layers that have active ones. Raises GuardError if a graph cannot stand for them."""
+        places = self._snapshot.layers
+        wrappers = {layer: held for mapping, key, layer in places if (held := mapping[key]) is not layer}
+        if not wrappers:
+            return {}
+        if self._trace.inspects_layers:
+            raise GuardError("it has a LoRA, and its code does more with a linear layer than to call it")
+        is_consistent = all(mapping[key] is wrappers.get(layer, layer) for mapping, key, layer in places)
+        classes = {cls: layer_class(cls) for cls in set(map(type, wrappers.values()))}
+        found = {}
+        for layer, wrapper in wrappers.items():
+            try:
+                if adapters := classes[type(wrapper)].adapters(wrapper):
+                    if is_intercepted(layer) or layer in self._held_elsewhere or not is_consistent:
+                        raise GuardError("has a LoRA, and also a hook or a second name")
+                    found[layer] = adapters
+            except GuardError as error:
+                raise GuardError(f"`{self._path(layer)}` {error}") from None
+        if found and not self._is_as_built:
+            raise GuardError("it has a LoRA, and calls its linear layers otherwise than in the build")
+        return found
+
+    def inputs(self, adapters: dict[nn.Linear, list[Adapter]], device: torch.device) -> list[Tensor]:
+        is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+        def filled(size: int, value: float, dtype: torch.dtype) -> Tensor:
+            if is_capturing:  # a CUDA graph fills its tensors only when it is replayed
+                return torch.full((size,), value, dtype=dtype, device=device)
+            return _constant(size, value, dtype, device)
+
+        def scales(rank: int, scale: float | Tensor) -> Tensor:
+            return (
+                scale.to(device, torch.float32).expand(rank)
+                if isinstance(scale, Tensor)
+                else filled(rank, scale, torch.float32)
+            )
+
+        def joined(layer: nn.Linear) -> LoraInputs:
+            (outputs, inputs), dtype = self._layouts[layer]
+            parts, total = [], 0
+            for down, up, scale in adapters.get(layer, ()):
+                total += (rank := down.shape[0])
+                shapes = (down.shape, up.shape) == ((rank, inputs), (outputs, rank))
+                if not (shapes and down.device == up.device == device):
+                    raise GuardError(
+                        f"`{self._path(layer)}` has a LoRA of another size, or on another device"
+                    )
+                if not down.dtype == up.dtype == dtype:
+                    down, up = down.to(dtype), up.to(dtype)
+                parts.append(LoraInputs(down, up, scales(rank, scale)))
+            if total > MAX_RANK:
+                raise GuardError(f"`{self._path(layer)}` has LoRAs of rank {total} in all, above {MAX_RANK}")
+            if missing := -total % RANK_STEP if total else RANK_STEP:
+                zeros = filled(RANK_STEP * self._widest, 0, dtype)
+                down = zeros.as_strided((missing, inputs), (inputs, 1))
+                up = zeros.as_strided((outputs, missing), (missing, 1))
+                parts.append(LoraInputs(down, up, scales(missing, 0)))
+            if len(parts) == 1:
+                return parts[0]
+            return LoraInputs(*map(torch.cat, zip(*parts, strict=True), (0, 1, 0)))
+
+        return [tensor for layer in self._called for tensor in joined(layer)]
+
+    @cached_property
+    def _layouts(self) -> dict[nn.Linear, tuple[torch.Size, torch.dtype]]:
+        """The snapshot holds these for as long as this object is in use."""
+        return {layer: (layer.weight.shape, layer.weight.dtype) for layer in self._called}
+
+    @cached_property
+    def _widest(self) -> int:
+        return max(max(shape) for shape, _ in self._layouts.values())
+
+    @cached_property
+    def _held_elsewhere(self) -> set[nn.Linear]:
+        """Such as in a list, where peft has not replaced them."""
+        steps, values = self._trace.reads.steps, self._snapshot.values
+
+        def is_in_a_mapping(step: reads.Read) -> bool:
+            return step.getter is reads.entry or (
+                step.getter is getitem and isinstance(values[steps[step.owner].owner], dict)
+            )
+
+        layers = ((step, each) for step, each in zip(steps, values, strict=True) if type(each) is nn.Linear)
+        return {layer for step, layer in layers if not is_in_a_mapping(step)}
+
+    def _path(self, layer: nn.Linear) -> str:
+        found = zip(self._trace.reads.steps, self._snapshot.values, strict=True)
+        return next(step.path for step, value in found if value is layer)
+
+
+@lru_cache(maxsize=256)
+def _constant(size: int, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The copy waits for the GPU, so that any stream may read the result."""
+    return torch.full((size,), value, dtype=dtype, device="cpu").to(device)
+
+
+def uncovered_adapter(module: nn.Module, is_format_1: bool) -> str | None:
+    """In the user's terms, what may be behind a trace or a structure that does not fit."""
+    for path, each in module.named_modules(prefix="self"):
+        home, base = type(each).__module__.split("."), each._modules.get("base_layer")
+        if home[:2] == ["peft", "tuners"] and base is not None and base_of(each) is each:
+            what = f"a {home[2]} adapter around a {type(base).__name__}"
+            return f"`{path}` has {what}, which is no plain LoRA on a linear layer"
+    return NOT_BUILT if is_format_1 and lora_slots(module) else None

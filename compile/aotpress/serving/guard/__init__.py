@@ -1,0 +1,1 @@
+"""What a patched module does on each call."""

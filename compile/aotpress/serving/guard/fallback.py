@@ -1,0 +1,32 @@
+"""Eager on quantised weights, with the linear layers of their scheme. torchao's own FP8 is far slower."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...precision.schemes import is_quantized, owner_of
+
+
+class QuantizedLinear(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Collection[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = _linear(*args) if func is F.linear and len(args) == 3 and is_quantized(args[1]) else None
+        return func(*args, **(kwargs or {})) if result is None else result
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    is_recorded = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    if is_recorded or x.dtype != weight.dtype or (scheme := owner_of(weight)) is None:
+        return None
+    return scheme.linear(x, weight, bias)

@@ -1,0 +1,188 @@
+"""Decides whether a module's code makes the operations of a graph, and with which weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...core.calls.call import Call, autocast
+from ...core.calls.layouts import Layout
+from ...errors import GuardError
+from ...format.graph import ExportedGraph
+from ...format.operations import Operations
+from ...format.signature import NOTHING, TensorMeta
+from ...lora.inputs import LinearLayers
+from ...precision.schemes import is_quantized
+from ...tracing.cache import Current, Strides, Tracer, Watch
+from ...tracing.operations.log import OTHER_OPERATIONS
+from ...tracing.trace import stride_axis
+from ...tracing.weights import Weights
+from .example_call import example_call
+from .results import Results
+
+Run = Callable[[Call], object]
+
+_QUANTIZED_OTHERWISE = (
+    "its weights are not quantised as the graph's are. Drop the line that quantises the model (`quantize_`, "
+    "or a `quantization_config`): a quantised package does that itself"
+)
+
+
+class Inputs(NamedTuple):
+    """What a graph takes from a module."""
+
+    found: Current
+    weights: dict[str, Tensor]
+    layers: LinearLayers | None = None
+
+
+class Matcher:
+    def __init__(self, graph: ExportedGraph, device: str) -> None:
+        self.graph = graph
+        self._tracer = Tracer(graph.signature, device, takes_factors=bool(graph.operations))
+
+    def inputs(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Inputs:
+        """Raises GuardError if the graph is not right for this call."""
+        found = self._current(module, call, sizes, watch)
+        weights = self._laid_out(self._used(found, sizes), watch).tensors
+        return Inputs(found, weights, LinearLayers(*found, self._expected(sizes).layer_calls))
+
+    def results(
+        self, module: nn.Module, call: Call, sizes: Mapping[str, int], found: Current, watch: Watch
+    ) -> Results:
+        """`found` is of contiguous tensors. Where other strides could matter, it traces with them too."""
+        graph, made = self.graph, found.trace
+        paths = graph.signature.inputs.keys() - {*graph.channels_last, *call.size_arguments}
+        layouts = {
+            path: Layout.of(call.tensors[path]) for path in paths if not call.tensors[path].is_contiguous()
+        }
+        weights = [found.snapshot.values[read] for read in dict.fromkeys(made.uses)]
+        plain = [each for each in weights if not is_quantized(each)]
+        strides = list(map(Tensor.stride, plain))
+        watch.checks.append(lambda _: list(map(Tensor.stride, plain)) == strides)
+
+        odd = tuple((index, each.stride()) for index, each in enumerate(plain) if not each.is_contiguous())
+        units = frozenset(
+            axis for axis, size in sizes.items() if made.may_copy and size == 1 != made.sizes[axis]
+        )
+        has_gaps = not all(each.is_dense for each in layouts.values())
+        is_permuted = bool(odd) or any(each.is_permuted for each in layouts.values())
+        is_delicate = made.reads_strides or made.may_copy
+        returns_views = any(
+            isinstance(each.memory, str) and each.memory in layouts for each in made.placements
+        )
+        if is_permuted or returns_views or units or (is_delicate and has_gaps):
+            gaps = {
+                stride_axis(path, dim): call.tensors[path].stride(dim)
+                for path, layout in layouts.items()
+                for dim in layout.gaps
+            }
+            sizes = {**sizes, **gaps}
+            found = self._with_strides(module, call, sizes, found, Strides(layouts, odd, units), watch)
+        is_as_measured = not is_permuted and sizes.get(graph.signature.per_sample or "", 1) == 1
+        return Results(found, sizes, graph.result_orders if is_as_measured else {}, graph.channels_last_state)
+
+    def verify(self, module: nn.Module, call: Call, run: Run, watch: Watch) -> None:
+        """Equal operations need no trial on numbers."""
+
+    def require_fit(self, module: nn.Module, watch: Watch, quantizing: bool) -> None:
+        """For the call that the graph was built for. With `quantizing`, the weights may still be plain."""
+        with self._example(module, {}) as call:
+            found = self._current(module, call, self._usual_sizes(), watch)
+        used = self._used(found, self._usual_sizes())
+        if not (quantizing and used.layout is None):
+            self._laid_out(used, watch)
+
+    def prepare(self, module: nn.Module, watch: Watch, both_spellings: bool) -> None:
+        """Trace now, so that the first call does not have to."""
+        constants, sizes = self.graph.signature.constants, self._usual_sizes()
+        other = {path: NOTHING[constants[path] == NOTHING[0]] for path in self.graph.signature.optional}
+        layouts = {path: Layout(order) for path, order in self.graph.argument_orders.items()}
+        for changes in [{}, other] if both_spellings and other else [{}]:
+            with self._example(module, changes) as call:
+                found = self._current(module, call, sizes, watch)
+                if layouts:
+                    self._with_strides(module, call, sizes, found, Strides(layouts, (), frozenset()), watch)
+
+    def _usual_sizes(self) -> Mapping[str, int]:
+        return self.graph.operations[0].sizes
+
+    def _current(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Current:
+        expected = self._expected(sizes)
+        found = self._tracer.current(module, call, sizes, expected.sizes, expected, watch)
+        if (failure := found.trace.failure) or found.trace.digest != expected.digest:
+            raise GuardError(self._explained(failure or OTHER_OPERATIONS, module, call, expected))
+        return found
+
+    def _with_strides(
+        self,
+        module: nn.Module,
+        call: Call,
+        sizes: Mapping[str, int],
+        plain: Current,
+        strides: Strides,
+        watch: Watch,
+    ) -> Current:
+        # An axis of size 1 would be a constant of the trace, which would then hold for fewer calls.
+        usual = {**sizes, **{axis: each for axis, each in plain.trace.sizes.items() if sizes[axis] == 1}}
+        at = usual if plain.trace.holds_at(usual) and not strides.unit_axes else sizes
+        found = self._tracer.with_strides(module, call, at, plain.trace, strides, watch)
+        is_other = plain.trace.reads_strides and found.trace.digest != plain.trace.digest
+        if found.trace.failure or is_other or not found.trace.holds_at(sizes):
+            raise GuardError(
+                f"with the strides that its tensors have, {found.trace.failure or OTHER_OPERATIONS}"
+            )
+        return found
+
+    def _expected(self, sizes: Mapping[str, int]) -> Operations:
+        for each in self.graph.operations:
+            if each.holds_at(sizes):
+                return each
+        raise GuardError(f"at the sizes {dict(sizes)} its code takes a branch that the build did not")
+
+    def _explained(self, failure: str, module: nn.Module, call: Call, expected: Operations | None) -> str:
+        """With what differs from a module that the graph has served."""
+        served = (each for each in self._tracer.known(call, expected) if not each.failure)
+        difference = next(filter(None, (each.reads.difference(module) for each in served)), None)
+        return (
+            f"{difference}, and {failure}" if difference and failure.startswith(OTHER_OPERATIONS) else failure
+        )
+
+    def _used(self, found: Current, sizes: Mapping[str, int]) -> Weights:
+        values, used = found.snapshot.values, dict[int, Tensor]()
+        for index, read in zip(self._expected(sizes).inputs, found.trace.uses, strict=True):
+            if used.setdefault(index, values[read]) is not values[read]:
+                raise GuardError(
+                    f"`{found.trace.reads.steps[read].path}` was the same tensor as "
+                    f"`{self.graph.weights[index]}` in the build"
+                )
+        return Weights({path: used[index] for index, path in enumerate(self.graph.weights)})
+
+    def _laid_out(self, used: Weights, watch: Watch) -> Weights:
+        watch.checks.append(lambda _: used.is_unchanged())
+        if not used.has_torchaos_code():
+            raise GuardError("something has replaced a part of torchao's code for its quantised weights")
+        if used.layout != self.graph.weight_layout:
+            raise GuardError(
+                _QUANTIZED_OTHERWISE if used.layout else "its weights are not quantised as the graph's are"
+            )
+        return used
+
+    @contextmanager
+    def _example(self, module: nn.Module, changes: Mapping[str, str]) -> Iterator[Call]:
+        signature = self.graph.signature
+        positional = self.graph.operations[0].options.positional if self.graph.operations else 0
+        call = example_call(module, signature, positional, changes)
+        tensors = {
+            path: TensorMeta(signature.tensors[path].dtype, signature.tensors[path].device, shape)
+            for path, shape in signature.shapes(self._usual_sizes()).items()
+            if path in call.tensors
+        }
+        if reason := signature.mismatch(call.constants, tensors):
+            raise GuardError(reason)
+        with torch.no_grad(), autocast(call.autocast):
+            yield call

@@ -1,0 +1,165 @@
+"""`load` and `unload`: find the published packages that fit a model, and patch it with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ...core.collector import collect_once, without_collections
+from ...core.modules.components import components, named_modules
+from ...environment import detect, expected, on_zerogpu
+from ...errors import StoreError, UnreachableError
+from ...format.manifest import Manifest
+from ...hub import requests
+from ...hub.links import folder_hint
+from ...store import Location, PackageId, Snapshot, Store, open_store
+from ..guard.candidate import Fetch
+from ..guard.guard import guard_of
+from ..report import Report
+from .patcher import Patcher
+from .shortlist import shortlist
+
+_reports: WeakKeyDictionary[torch.nn.Module, Report] = WeakKeyDictionary()
+
+
+def load(
+    model: Any,
+    source: Location | None = None,
+    *,
+    name: str | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    strict: bool = False,
+) -> Report:
+    """Make `model`, a pipeline or a module, run the compiled graphs published in `source`.
+
+    Whatever no graph is certain to get right runs eager, and the report says why. With `strict=True` it
+    raises instead: LoadError here, and GuardError from a call. A quantised package quantises the model.
+    """
+    with without_collections():
+        return remember(model, search(model, source, name, revision, token).apply(strict))
+
+
+def report(model: Any) -> Report:
+    """The live report of the last `load` or `optimize_pipeline_` on `model`. Print it for a summary."""
+    modules = named_modules(model).values()
+    reports = (guard.report for guard in map(guard_of, modules) if guard)
+    remembered = (_reports[each] for each in modules if each in _reports)
+    return next(chain(reports, remembered), None) or Report(
+        reasons=["No package is loaded. Call `aotpress.load`."]
+    )
+
+
+def remember(model: Any, found: Report) -> Report:
+    """So that `report` has it also where nothing was patched."""
+    _reports.update(dict.fromkeys(components(model).values(), found))
+    collect_once()
+    return found
+
+
+def unload(model: Any) -> None:
+    """Give every patched module of `model` its own `forward` back. Quantised weights stay quantised."""
+    for module in named_modules(model).values():
+        if guard := guard_of(module):
+            guard.remove()
+
+
+@contextmanager
+def unpatched(model: Any) -> Iterator[None]:
+    """For a while, so that a package that is loaded already does not pass for eager."""
+    guards = list(filter(None, map(guard_of, named_modules(model).values())))
+    unload(model)
+    try:
+        yield
+    finally:
+        for guard in guards:
+            guard.install()
+
+
+def search(
+    model: Any,
+    source: Location | None,
+    name: str | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    wanted: Callable[[Manifest], bool] = lambda _: True,
+) -> Patcher:
+    """What `source` has for `model`, which is not touched."""
+    patcher = Patcher(model)
+    try:
+        store = open_store(source, token)
+        snapshot = _snapshot(store, revision, patcher.reasons)
+        # Quantising changes the pictures, so it comes last: for a model that no other package serves.
+        for manifest in sorted(
+            shortlist(snapshot, _runnable(snapshot, name, str(store)), patcher, wanted),
+            key=lambda each: (
+                each.quantizes_attention,
+                bool(each.quantization),
+                -len(patcher.served_by(each)),
+                not all(graph.lora_sha256 for graph in each.graphs),
+                each.weights != "real",
+                not each.max_autotune,
+            ),
+        ):
+            patcher.add_package(manifest, _fetcher(snapshot, manifest))
+        if patcher.candidates:
+            snapshot.save_as_fallback()
+        if not patcher.has_found_any and not patcher.reasons:
+            raise StoreError(
+                f"No package in {store} is for this model. It has: {_listed(snapshot.packages)}."
+            )
+    except StoreError as error:
+        patcher.reasons.append(f"{error}{folder_hint(source)}")
+    return patcher
+
+
+def _snapshot(store: Store, revision: str | None, reasons: list[str]) -> Snapshot:
+    fallback = store.fallback(revision)
+    try:
+        with (
+            requests.on_rate_limit(None) if fallback else nullcontext()
+        ):  # a rate limit need not hold up the start
+            snapshot = store.snapshot(revision)
+    except UnreachableError as error:
+        if (snapshot := fallback) is None:
+            raise
+        reasons.append(f"{error} Until then, what was downloaded earlier is used.")
+    if snapshot is None:
+        raise StoreError(f"{store} does not exist, or is private. Check the name and the token.")
+    return snapshot
+
+
+def _runnable(snapshot: Snapshot, name: str | None, source: str) -> list[PackageId]:
+    """The packages that this machine can run."""
+    # Both devices count, because a model is often moved to the GPU after it is loaded.
+    variants = [expected().variant, *([detect("cpu").variant] if torch.cuda.is_available() else [])]
+    named = {package for package in snapshot.packages if name in (None, package[0])}
+    if not named:
+        wanted = f"package named {name!r}" if name else "packages"
+        raise StoreError(f"{source} has no {wanted}. It has: {_listed(snapshot.packages)}.")
+    # ZeroGPU's main process only claims an architecture. The guard picks among them at the first real call.
+    if on_zerogpu():
+        variants += [
+            variant for _, variant in named if variant.rpartition("-")[0] == variants[0].rpartition("-")[0]
+        ]
+    runnable = sorted(package for package in named if package[1] in variants)
+    if not runnable:
+        raise StoreError(
+            f"No package in {source} is for {variants[0]}. It has: {_listed(named)}. "
+            f"Run `aotpress build {name or 'NAME'}` with this torch on this kind of hardware."
+        )
+    return runnable
+
+
+def _fetcher(snapshot: Snapshot, manifest: Manifest) -> Fetch:
+    return lambda file: snapshot.fetch(f"{manifest.folder}/{file}")
+
+
+def _listed(packages: Iterable[PackageId]) -> str:
+    names = sorted(map("/".join, packages))
+    return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if names[12:] else "") or "nothing"

@@ -1,0 +1,297 @@
+"""Matches the graphs of packages to the modules of a model."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from ...core.calls.call import describe_tensor
+from ...core.modules.components import named_modules
+from ...core.modules.structure import Structure
+from ...core.modules.wrappers import innermost_forwards, offloaded_layer
+from ...errors import GuardError, LoadError, SetupError, StoreError
+from ...format import structure_file
+from ...format.graph import CompiledGraph, graph_stem
+from ...format.manifest import Package, weight_marker
+from ...format.paths import contains, with_wildcards
+from ...format.signature import first_difference
+from ...lora.fusing import protect_from_fusing
+from ...lora.inputs import uncovered_adapter
+from ...lora.layers import lora_slots, without_lora
+from ...precision.apply import quantize, require_support, require_weights
+from ...precision.schemes import Rules
+from ...tracing.cache import Watch
+from ..guard.candidate import Candidate, Fetch, matcher_for
+from ..guard.example_call import NoExampleError
+from ..guard.guard import Guard, guard_of
+from ..report import Report, logger
+from ..runtime import unregistered
+
+
+class _Misfit(NamedTuple):
+    reason: str
+    paths_read: frozenset[str] | None = None
+    """By the module's code. None if it was not traced."""
+
+
+class Patcher:
+    """Collects graphs for a model's modules. The model is untouched until `apply`."""
+
+    def __init__(self, model: Any) -> None:
+        self.reasons: list[str] = []
+        self.candidates: dict[str, list[Candidate]] = defaultdict(list)
+        self._modules = named_modules(model)
+        self._by_class: dict[str, list[str]] = defaultdict(list)
+        self._by_stem: dict[str, list[str]] = defaultdict(list)
+        for path, module in self._modules.items():
+            self._by_class[type(module).__name__].append(path)
+            self._by_stem[graph_stem(type(module).__name__)].append(path)
+        self._waiting: dict[str, list[Candidate]] = defaultdict(list)
+        """Graphs that a module does not fit now. The program may yet change it."""
+        self._structures: dict[tuple[str, bool], Structure] = {}
+        self._mismatches: dict[str, Callable[[], str]] = {}
+        self._misfits: dict[tuple[str, str, bool], _Misfit | None] = {}
+        self._rules: Rules = {}
+
+    @property
+    def has_found_any(self) -> bool:
+        return bool(self.candidates or self._mismatches)
+
+    def modules_for(self, files: Iterable[str]) -> set[str]:
+        """The modules of the classes that a package has graphs for, by the names of its files."""
+        stems = {
+            re.split(r"[-.]", file)[0] for file in files if file.endswith((".pt2", structure_file.SUFFIX))
+        }
+        return {path for stem in stems for path in self._by_stem.get(stem, ())}
+
+    def served_by(self, package: Package) -> set[str]:
+        """The modules that a package fits, if it may quantise them."""
+        return {
+            path
+            for graph in package.graphs
+            for path in self._matching_paths(graph)
+            if not self._misfit(path, graph, package, bool(package.quantization))
+        }
+
+    def weight_markers(self, path: str) -> set[str]:
+        """Those of the packages whose graphs could be for this module."""
+        module_class, bindings = type(self._modules[path]).__name__, self.structure(path).bindings
+        weights = map(describe_tensor, (*bindings.tensors, *bindings.quantized))
+        return {weight_marker(module_class, each) for each in {None, *weights}}
+
+    def add_package(self, package: Package, fetch: Fetch) -> None:
+        rules = self._rules_for(package)
+        fitting: list[tuple[Candidate, list[str]]] = []
+        misfits: list[tuple[str, Candidate, Callable[[], str]]] = []
+        for graph in package.graphs:
+            paths, candidate = [], Candidate.of(graph, fetch, package.environment)
+            for path in self._matching_paths(graph):
+                if graph.quantized_attention and path in self.candidates:
+                    continue  # another package serves it in a higher precision
+                if misfit := self._misfit(path, graph, package, bool(rules)):
+                    explain = partial(_explained, misfit, self.structure(path), graph, fetch)
+                    misfits.append((path, candidate, explain))
+                elif not any(_is_equivalent(each, graph, package) for each in self.candidates.get(path, ())):
+                    paths.append(path)
+            fitting += [(candidate, paths)] if paths else []
+        served = [path for _, paths in fitting for path in paths]
+        for path, candidate, mismatch in misfits:
+            if package.splits and path not in served and any(contains(path, part) for part in served):
+                continue  # the package has graphs for its parts, in place of one for the whole
+            self._mismatches.setdefault(path, mismatch)
+            self._waiting[path].append(candidate)
+        if not fitting:
+            return
+        try:
+            require_support(rules, package.environment)
+            require_weights(self._modules, rules)
+            for candidate, _ in fitting:
+                candidate.read()
+        except (StoreError, SetupError, OSError) as error:
+            self.reasons.append(f"{package.folder}: {error}")
+            return
+        for candidate, paths in fitting:
+            for path in paths:
+                self.candidates[path].append(candidate)
+        self._rules = rules or self._rules
+        self.reasons += [f"{package.folder} has no graph for {each}" for each in package.failures]
+
+    def is_outdated(self) -> bool:
+        """Whether some module has the structure for a graph, but code that makes other operations."""
+
+        def is_current(path: str, candidate: Candidate) -> bool:
+            try:
+                if candidate.graph.operations:
+                    candidate.matcher.require_fit(self._modules[path], Watch(), bool(self._rules))
+            except GuardError as error:
+                return isinstance(error, NoExampleError)
+            return True
+
+        return not all(any(is_current(path, each) for each in some) for path, some in self.candidates.items())
+
+    def apply(self, strict: bool) -> Report:
+        mismatches: dict[str, list[str]] = defaultdict(list)
+        for path, explain in self._mismatches.items():
+            if path not in self.candidates:
+                module = self._modules[path]
+                mismatches[uncovered_adapter(module, False) or offloaded_layer(module) or explain()].append(
+                    path
+                )
+        reasons = self.reasons + [f"{_some(paths)} not patched: {why}" for why, paths in mismatches.items()]
+        is_missing = any(not self._is_auxiliary(path) for paths in mismatches.values() for path in paths)
+        if strict and (is_missing or not self.candidates):
+            raise LoadError("\n".join(reasons))
+
+        report = Report()
+        for reason in reasons:
+            report.turn_down(reason)
+        if self._rules:
+            logger.info("aotpress: quantising %s", self._rules)
+            self._structures.clear()  # they hold the weights that quantising frees
+            self._mismatches.clear()
+            quantize(self._modules, self._rules)
+            protect_from_fusing(self._modules.values())
+        guards = []
+        for path, module in self._modules.items():
+            is_strict = strict and not self._is_auxiliary(path)
+            if path in self.candidates:
+                guards.append(guard := Guard(module, path, self.candidates[path], report, is_strict))
+                guard.install()
+            elif path in self._waiting and not guard_of(module):
+                Guard(module, path, self._waiting[path], report, is_strict, is_waiting=True).install()
+        for guard in guards:  # only now, since a guard on a part would outdate the trace of its block
+            guard.prepare()
+        return report
+
+    def _is_auxiliary(self, path: str) -> bool:
+        """A package may have graphs for it or not, so a strict `load` does not insist on them."""
+        candidates = self.candidates.get(path) or self._waiting.get(path) or []
+        return all(each.graph.auxiliary for each in candidates)
+
+    def _matching_paths(self, graph: CompiledGraph) -> list[str]:
+        """Modules of the graph's class: those at the paths it was built for, or all if none is there."""
+        same_class = self._by_class[graph.module_class]
+        patterns = set(map(with_wildcards, graph.modules))
+        return [
+            path
+            for path in same_class
+            if any(_prefixes(pattern, with_wildcards(path)) for pattern in patterns)
+        ] or same_class
+
+    def _misfit(self, path: str, graph: CompiledGraph, package: Package, quantizing: bool) -> _Misfit | None:
+        """The guard decides on each call. This only tells whether a module is worth patching."""
+        if not innermost_forwards(self._modules[path]):
+            return _Misfit("something else has replaced its `forward`", frozenset())
+        if reason := unregistered(graph.custom_operations):
+            return _Misfit(reason, frozenset())
+        if self._has_structure(path, graph, quantizing):
+            return None
+        if not graph.operations:
+            reason = self.structure(path).unsupported_reason
+            return (
+                _Misfit(reason, frozenset())
+                if reason
+                else _Misfit(f"{package.folder} is for another structure")
+            )
+        is_built_for = any(_prefixes(each, path) for each in graph.modules)
+        if not is_built_for and any(self._has_structure(path, each, quantizing) for each in package.graphs):
+            return _Misfit(f"another graph of {package.folder} is for its structure", frozenset())
+
+        key = (path, graph.sha256 + graph.operations[0].digest, quantizing)
+        if key not in self._misfits:
+            watch, self._misfits[key] = Watch(), None
+            try:
+                matcher_for(graph, package.environment.device).require_fit(
+                    self._modules[path], watch, quantizing
+                )
+            except GuardError as error:
+                read = frozenset(step.path for each in watch.snapshots for step in each.trace.reads.steps)
+                self._misfits[key] = _Misfit(
+                    f"{package.folder} is for another structure: {error}", read or None
+                )
+        return self._misfits[key]
+
+    def _has_structure(self, path: str, graph: CompiledGraph, quantizing: bool) -> bool:
+        fingerprints = (graph.fingerprint, graph.unquantized_fingerprint if quantizing else None)
+        structures = self.structures(path, for_format_1=not graph.operations)
+        return any(
+            each.fingerprint.digest in fingerprints and not each.unsupported_reason for each in structures
+        )
+
+    def _rules_for(self, package: Package) -> Rules:
+        """How the package quantises this model. Not at all, if another has claimed its modules."""
+        if not package.quantization:
+            return {}
+        served = self.served_by(package)
+        patterns = dict.fromkeys(with_wildcards(path) for graph in package.graphs for path in graph.modules)
+        prefixes: dict[str, str] = {}  # from a prefix of this model's paths to its like in the package
+        for path in sorted(set(map(with_wildcards, served))):
+            candidates = (_prefixes(pattern, path) for pattern in ([path] if path in patterns else patterns))
+            if found := next(filter(None, candidates), None):
+                built, ours = found
+                prefixes.setdefault(ours, built)
+        rules: Rules = {
+            f"{ours}{f'{pattern}.'.removeprefix(built)}".strip("."): scheme
+            for ours, built in prefixes.items()
+            for pattern, scheme in package.quantization.items()
+            if f"{pattern}.".startswith(built)
+        }
+        return rules if rules == self._rules or not (self._rules or served & set(self.candidates)) else {}
+
+    def structure(self, path: str, with_lora: bool = False) -> Structure:
+        if (key := (path, with_lora)) not in self._structures:
+            module = self._modules[path]
+            self._structures[key] = Structure.of(module if with_lora else without_lora(module))
+        return self._structures[key]
+
+    def structures(self, path: str, for_format_1: bool) -> list[Structure]:
+        """A graph of format 1 may have been built for the very LoRA that the module has."""
+        has_two = for_format_1 and lora_slots(self._modules[path])
+        return [self.structure(path), *([self.structure(path, with_lora=True)] if has_two else ())]
+
+
+def _explained(misfit: _Misfit, structure: Structure, graph: CompiledGraph, fetch: Fetch) -> str:
+    """With an attribute that differs and is read. That costs a download, and another package may yet fit."""
+    if misfit.paths_read == frozenset():
+        return misfit.reason
+    try:
+        built = structure_file.read(fetch(graph.structure_file))
+        both = [
+            {path: each[path] for path in each if misfit.paths_read is None or path in misfit.paths_read}
+            for each in (structure.fingerprint.entries, built)
+        ]
+        difference = first_difference(*both)
+    except (StoreError, ValueError, TypeError, RecursionError):
+        difference = None
+    return f"{misfit.reason}; attribute {difference}" if difference else misfit.reason
+
+
+def _is_equivalent(candidate: Candidate, graph: CompiledGraph, package: Package) -> bool:
+    is_as_able = candidate.with_lora is not None or graph.lora_sha256 is None
+    return (
+        is_as_able
+        and candidate.binary.environment.variant == package.environment.variant
+        and all(
+            getattr(candidate.graph, name) == getattr(graph, name)
+            for name in ("fingerprint", "signature", "code", "operations")
+        )
+    )
+
+
+def _prefixes(built: str, ours: str) -> tuple[str, str] | None:
+    """What each path has in front of the other, if one ends the other.
+
+    A package built on a pipeline also loads on its transformer alone, and the other way round.
+    """
+    a, b = (f".{path}." if path else "." for path in (built, ours))
+    if a.endswith(b):
+        return a[1 : len(a) - len(b) + 1], ""
+    return ("", b[1 : len(b) - len(a) + 1]) if b.endswith(a) else None
+
+
+def _some(paths: list[str]) -> str:
+    first = paths[0] or "The model"
+    return f"{first} is" if len(paths) == 1 else f"{first} and {len(paths) - 1} more are"

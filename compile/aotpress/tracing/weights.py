@@ -1,0 +1,55 @@
+"""From the weights that a `forward` uses to the plain tensors that its graph takes."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+from collections.abc import Mapping
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor
+
+from ..core.dicts import DictCheck
+from ..core.modules.structure import Structure
+from ..format.manifest import digest
+from ..precision.schemes import is_quantized
+
+_IMMATERIAL = ("hp_value_lb", "kernel_preference")
+"""Settings of torchao's that choose a kernel, or keep a row of zeros from becoming NaN."""
+
+
+class Weights:
+    def __init__(self, by_path: Mapping[str, Tensor]) -> None:
+        quantized = {path: each for path, each in by_path.items() if is_quantized(each)}
+        self._inside = inside = Structure.of(quantized)
+        self.quantized = list(quantized.values())
+        self.tensors = {path: each for path, each in by_path.items() if path not in quantized}
+        """In the graph's order: the plain weights, and then the tensors inside the quantised ones."""
+        self.tensors |= {path.removeprefix("self."): each for path, each in inside.bindings.items()}
+        entries = inside.fingerprint.entries.items()
+        material = {path: each for path, each in entries if not path.endswith(_IMMATERIAL)}
+        self.layout = digest(material) if quantized else None
+        """A digest of which weights are quantised, and how."""
+        code = [table for cls in set(map(type, self.quantized)) for table in _code_of(cls)]
+        self.has_torchaos_code = DictCheck(code, lambda: all(map(_is_torchaos, code)))
+        """A graph computes what torchao does, and a program may have replaced that."""
+
+    def is_unchanged(self) -> bool:
+        """Whether the quantised weights still hold the same tensors and settings."""
+        return not self.quantized or (self._inside.changes.is_unchanged() and self.has_torchaos_code())
+
+
+def _code_of(cls: Any) -> list[Mapping[Any, Any]]:
+    """The dicts of its methods, and of its handlers for torch functions and for operations."""
+    tables = (getattr(cls, name, {}).get(cls) for name in ("_TORCH_FN_TABLE", "_ATEN_OP_TABLE"))
+    classes = (each for each in cls.__mro__ if each not in Tensor.__mro__)
+    return [*(gc.get_referents(vars(each))[0] for each in classes), *filter(None, tables)]
+
+
+def _is_torchaos(table: Mapping[Any, Any]) -> bool:
+    functions = (getattr(each, "__func__", each) for each in list(table.values()))
+    ends = (end for each in functions if type(each) is FunctionType for end in (each, inspect.unwrap(each)))
+    return all(
+        str(getattr(each, "__globals__", {}).get("__name__", "torch")).startswith("torch") for each in ends
+    )

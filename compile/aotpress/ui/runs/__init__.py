@@ -1,0 +1,1 @@
+"""Runs of builds and of Jobs, and their records."""

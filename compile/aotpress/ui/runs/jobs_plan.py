@@ -1,0 +1,53 @@
+"""What the Jobs tab would start for one choice, and its greatest cost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ... import jobs
+from ...building.state import state_of
+from ...config import Config
+from ...errors import ConfigError, StoreError
+from ...format.manifest import digest
+from ...jobs import Job
+from ...store import Snapshot
+from .record import Options
+
+
+@dataclass(frozen=True)
+class JobsPlan:
+    wanted: Sequence[Job]
+    skipped: Sequence[Job]
+    has_current_prices: bool
+    id: str
+    """A confirmation names it, so that it confirms only what was shown."""
+
+    @classmethod
+    def of(
+        cls,
+        configs: Sequence[Config],
+        options: Options,
+        snapshot: Snapshot | None,
+        prices: Mapping[str, float] | None,
+    ) -> JobsPlan:
+        for what, chosen in (("torch version", options.torches), ("flavor", options.flavors)):
+            if not chosen:
+                raise ConfigError(f"Choose at least one {what}.")
+        planned = jobs.plan(configs, options.torches, options.flavors, options.max_autotune, options.stock)
+        planned = jobs.with_prices(planned, prices)
+        skipped = [job for job in planned if not options.force and _is_published(job, snapshot)]
+        wanted = [job for job in planned if job not in skipped]
+        shown = [(job.id, job.greatest_cost) for job in wanted]
+        return cls(wanted, skipped, prices is not None, digest([shown, options.model_dump()]))
+
+    @property
+    def dollars(self) -> float:
+        return jobs.greatest_dollars(self.wanted)
+
+
+def _is_published(job: Job, snapshot: Snapshot | None) -> bool:
+    with suppress(StoreError):
+        return state_of(job.build_key, snapshot, job.environment, is_here=False).status == "published"
+    return False

@@ -1,0 +1,106 @@
+"""The published packages, page by page. The listing has their names. Only a page's manifests are read."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from ...errors import StoreError
+from ...format.manifest import Manifest
+from ...hub import requests
+from ...store import PackageId, Snapshot
+from ..families import by_precision, family_of
+
+PAGE_SIZE = 15
+_WAIT_SECONDS = 0.6
+_readers = ThreadPoolExecutor(8)
+
+Package = Manifest | str | None
+"""Its manifest, why it cannot be used, or None while it is being read."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One family, built for one variant."""
+
+    family: str
+    variant: str
+    packages: dict[str, Package]
+
+
+@dataclass(frozen=True)
+class CataloguePage:
+    entries: list[Entry]
+    number: int
+    pages: int
+    packages: int
+    """On all the pages."""
+    is_being_read: bool
+
+
+class Catalogue:
+    def __init__(self, snapshot: Snapshot | None = None, earlier: Catalogue | None = None) -> None:
+        """Until a package has been read again, it is shown as the `earlier` catalogue found it."""
+        self.late_readings = 0
+        """Each changes a page that has been shown."""
+        self._snapshot = snapshot
+        self._readings: dict[PackageId, Future[Package]] = {}
+        self._earlier = earlier._known() if earlier else {}
+        names: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for name, variant in snapshot.packages if snapshot else ():
+            names[variant, family_of(name)].append(name)
+        ages = {variant: _age(variant) for variant, _ in names}
+        self._names = {key: names[key] for key in sorted(names, key=lambda key: (ages[key[0]], *key))}
+
+    def page(self, query: str, number: int) -> CataloguePage:
+        """Of the entries that have each word of `query` in a name or in their variant."""
+        words = query.lower().split()
+        found = [
+            (key, names)
+            for key, names in self._names.items()
+            if not words or all(word in " ".join((key[0], *names)).lower() for word in words)
+        ]
+        pages = max(-(-len(found) // PAGE_SIZE), 1)
+        number = min(max(number, 1), pages)
+        shown = found[(number - 1) * PAGE_SIZE :][:PAGE_SIZE]
+        readings = [self._reading((name, variant)) for (variant, _), names in shown for name in names]
+        for each in (late := wait(readings, _WAIT_SECONDS).not_done):
+            each.add_done_callback(self._count)
+        entries = [
+            Entry(
+                family,
+                variant,
+                {name: self._now((name, variant)) for name in sorted(names, key=by_precision)},
+            )
+            for (variant, family), names in shown
+        ]
+        return CataloguePage(entries, number, pages, sum(len(names) for _, names in found), bool(late))
+
+    def _reading(self, package: PackageId) -> Future[Package]:
+        if package not in self._readings:
+            self._readings[package] = _readers.submit(self._read, package)
+        return self._readings[package]
+
+    def _read(self, package: PackageId) -> Package:
+        try:
+            with requests.on_rate_limit(None):
+                return self._snapshot.complete_manifest(*package) if self._snapshot else None
+        except StoreError as error:
+            return str(error)
+
+    def _now(self, package: PackageId) -> Package:
+        reading = self._readings[package]
+        return reading.result() if reading.done() else self._earlier.get(package)
+
+    def _known(self) -> dict[PackageId, Package]:
+        return {package: self._now(package) for package in self._readings.copy()}
+
+    def _count(self, _: object) -> None:
+        self.late_readings += 1
+
+
+def _age(variant: str) -> list[int]:
+    """The newest torch comes first."""
+    return [-int(each) for each in re.findall(r"\d+", variant.partition("-")[0])]

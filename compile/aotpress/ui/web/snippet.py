@@ -1,0 +1,27 @@
+"""The lines that load a package. They run as they are, from any folder."""
+
+from __future__ import annotations
+
+import re
+
+from ...config import shipped
+from ...format.manifest import Manifest
+from ...hub.links import is_folder
+
+_OWN_PARTS = {"setup", "components", "guided"}
+
+
+def snippet(package: Manifest, address: str) -> str:
+    load, settings = f"aotpress.load(pipe, {address!r}, name={package.name!r})", package.config
+    if package.name in shipped() and "examples" in settings:
+        random = ", random_weights=True" if package.weights == "random" and package.model else ""
+        return (
+            f"import aotpress\n\npipe = aotpress.from_config({package.name!r}{random})  # or your own\n{load}"
+        )
+    cls, dtype = settings.get("pipeline", "DiffusionPipeline"), settings.get("dtype", "bfloat16")
+    is_plain = re.fullmatch(r"\w+ \w+", f"{cls} {dtype}") and not _OWN_PARTS & settings.keys()
+    if not (package.model and not is_folder(package.model) and is_plain):
+        return f"import aotpress\n\n\ndef load_package(pipe):  # the model as it was built\n    return {load}"
+    revision = f", revision={settings['revision']!r}" if "revision" in settings else ""
+    made = f"diffusers.{cls}.from_pretrained({package.model!r}{revision}, dtype=torch.{dtype})"
+    return f"import aotpress, diffusers, torch\n\npipe = {made}.to({package.environment.device!r})\n{load}"

@@ -1,0 +1,181 @@
+"""HTML for the parts of the page. The templates escape all text, since configs and logs hold users' words."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from ... import jobs
+from ...environment import expected
+from ...errors import Error
+from ...format.graph import Check
+from ...format.manifest import Manifest, digest
+from ..auth import access
+from ..auth.access import Caller
+from ..families import by_precision, family_of, precision_of
+from ..runs.record import FINAL_STATUSES, Options, RunRecord
+from ..runs.run import this_server
+from ..service import AppService
+from ..store.rows import Row
+from .snippet import snippet
+
+PARTS = ("header", "models", "kept", "results", "catalogue", "configs", "plan", "history")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What one tab has ticked and typed."""
+
+    options: Options = Options()  # noqa: RUF009  It is frozen.
+    query: str = ""
+    page: int = 1
+
+
+def render(template: str, **values: Any) -> str:
+    return _templates.get_template(f"{template}.html").render(values)
+
+
+def outline(service: AppService, caller: Caller) -> str:
+    """Changes when all tabs need new `parts`, and costs next to nothing."""
+    stored, run, watch = service.cache.stored, service.runs.run, service.jobs
+    state = (
+        (stored.read_at, stored.unreadable, expected()),
+        (run.id, run.state, run.reason, [(item.status, item.location) for item in run.items.values()]),
+        ([each.id for each in watch.unfollowed], watch.problem, watch.prices),
+        [(each.id, each.updated) for each in service.history.records],
+        (caller, service.runs.wants_tokens_of(caller), _visibility(service, caller)),
+    )
+    return digest(repr(state))
+
+
+def moment(service: AppService, caller: Caller) -> str:
+    """Changes whenever `live` would: every second during a run."""
+    run = service.runs.run
+    statuses = [item.status for item in run.items.values()]
+    state = (run.id, run.state, run.reason, statuses, len(run.events), run.active and int(time.monotonic()))
+    return digest([*state, service.may_read(caller), _visibility(service, caller)])
+
+
+def live(service: AppService, caller: Caller) -> str:
+    """The progress and the log."""
+    return _live(service, service.may_read(caller), moment(service, caller))
+
+
+@lru_cache(maxsize=4)
+def _live(service: AppService, may_read: bool, _moment: str) -> str:
+    """Once for all tabs."""
+    run, stored = service.runs.run, service.cache.stored
+    return render("live", service=service, stored=stored, run=run, events=run.tail, may_read=may_read)
+
+
+def parts(service: AppService, caller: Caller, choice: Choice) -> dict[str, str]:
+    """The rest, by the name of the template."""
+    version = outline(service, caller), service.cache.stored.catalogue.late_readings
+    with _lock_for(caller, choice):  # tabs ask at the same moment, and one of them renders for all
+        return _parts(service, caller, choice, version)
+
+
+@lru_cache(maxsize=16)
+def _lock_for(*_: object) -> threading.Lock:
+    return threading.Lock()
+
+
+@lru_cache(maxsize=16)
+def _parts(service: AppService, caller: Caller, choice: Choice, _version: object) -> dict[str, str]:
+    stored, run, options = service.cache.stored, service.runs.run, choice.options
+    may_read = service.may_read(caller)
+    values = {
+        "service": service,
+        "visitor": caller,  # `caller` is a word of Jinja's
+        "may_read": may_read,
+        "stored": stored,
+        "store": service.cache.store,
+        "run": run,
+        "items": run.finished,
+        "environment": expected(),
+        "families": _families(service.rows(caller, options.max_autotune, options.stock)),
+        "kept": {
+            each: [row.config.name for row in rows if row.is_kept]
+            for each, rows in stored.rows.items()
+            if caller.is_maintainer and not (run.active or run.state == "paused")
+        },
+        "configs": service.configs(caller),
+        "texts": service.config_texts(caller),
+        "page": stored.catalogue.page(choice.query, choice.page) if may_read else None,
+        "query": choice.query,
+        "plan": _plan(service, options) if caller.is_maintainer else None,
+        "records": _records(service) if caller.is_maintainer else [],
+    }
+    return {name: render(name, **values) for name in PARTS}
+
+
+def _visibility(service: AppService, caller: Caller) -> str | None:
+    """A maintainer sees everything, so the store need not be asked."""
+    return None if caller.is_maintainer else service.visibility.now()
+
+
+def _families(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    found = defaultdict(list)
+    for row in rows:
+        found[family_of(row.config.name)].append(row)
+    return {name: sorted(each, key=lambda row: by_precision(row.config.name)) for name, each in found.items()}
+
+
+def _plan(service: AppService, options: Options) -> object:
+    """Or why there is none."""
+    try:
+        return service.plan_jobs(options)
+    except Error as error:
+        return str(error)
+
+
+def _records(service: AppService) -> list[tuple[RunRecord, str]]:
+    """Each with its state. Only this server's own run is known to be going on."""
+    run, found = service.runs.run, []
+    for record in service.history.records:
+        if record.id == run.id:
+            found.append((run.record(), str(run.state)))
+        else:
+            lost = "interrupted" if record.server == this_server() else "unknown"
+            found.append((record, record.state if record.is_over else lost))
+    return found
+
+
+def _tightest(package: Manifest) -> Check | None:
+    """The check that came nearest to its bound."""
+    checks = (check for graph in package.graphs for check in (*graph.checks, *graph.lora_checks))
+    return max(checks, key=lambda check: check.share_of_bound, default=None)
+
+
+def _prose(text: object) -> Markup:
+    """A message, with what it has in backticks set as code."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= {"prose": _prose, "digest": lambda text: digest(text)[:12]}
+_templates.tests["link"] = lambda text: str(text).startswith(("https://", "http://"))
+_templates.globals |= {
+    "access": access,
+    "final_statuses": FINAL_STATUSES,
+    "jobs": jobs,
+    "precision_of": precision_of,
+    "snippet_for": snippet,
+    "tightest": _tightest,
+}
