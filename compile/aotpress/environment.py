@@ -136,7 +136,7 @@ def cache_folder() -> Path:
 
 
 def scratch_prefix(process: int) -> str:
-    """Of a build's temporary folders. Whoever kills that process can find them by it."""
+    """The prefix of a build's temporary folders. Whoever kills that process can find them by it."""
     return f"aotpress-build-{process}-"
 
 

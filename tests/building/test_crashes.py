@@ -58,6 +58,6 @@ def test_running_out_of_memory_says_what_to_do(tmp_path, monkeypatch, error):
     def exhaust(*_):
         raise error
 
-    monkeypatch.setattr(graphs.TracedModule, "compile", exhaust)
+    monkeypatch.setattr(graphs.ExportedModule, "compile", exhaust)
     with pytest.raises(aotpress.BuildError, match=r"Out of memory\. Ask for a larger GPU"):
         aotpress.publish(model := toys.stack(), toys.examples(model), name="toy", to=tmp_path)

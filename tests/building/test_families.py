@@ -24,7 +24,7 @@ def build(folder, text):
     config, store = read_config(folder / "mine.toml"), open_store(folder / "store")
     (result,) = workflow.run([config], store, print)
     assert result.status == "published", result.error
-    return result, state_of(config.build_key(), store.snapshot(), detect())
+    return result, state_of(config.build_key(), store.listing(), detect())
 
 
 def latents(pipe, **call):

@@ -141,7 +141,7 @@ def test_a_package_that_cannot_load_is_stale_shown_as_such_and_built_again(run, 
     damage(files := dict(hub.files(REPO)), folder)
     hub.commit(REPO, files)
 
-    found = state_of(config().build_key(), open_store(REPO).snapshot(), expected())
+    found = state_of(config().build_key(), open_store(REPO).listing(), expected())
     assert found.status == "stale"
     assert reason in found.reason
     service = AppService(open_store(REPO), None)

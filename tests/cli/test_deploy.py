@@ -97,7 +97,7 @@ def test_the_front_matter_is_valid():
 
 def test_a_private_repo_is_made_private_and_a_public_one_is_refused(hub):
     open_store("models/me/secret", private=True).create()
-    assert open_store("models/me/secret").snapshot().visibility == "private"
+    assert open_store("models/me/secret").listing().visibility == "private"
     open_store("me/open").create()
     with pytest.raises(aotpress.StoreError, match="is public"):
         open_store("me/open", private=True).check_writable()

@@ -54,7 +54,7 @@ def test_on_an_older_system_it_is_stale_and_the_loader_says_why(toy_copy, toy_pa
     assert report.patched == []
     assert cause in report.reasons[0]
     assert "python_version" in report.reasons[0]
-    found = state_of(built, open_store(toy_copy).snapshot(), built.environment)
+    found = state_of(built, open_store(toy_copy).listing(), built.environment)
     assert found.status == "stale"
     assert cause in found.reason
 

@@ -18,7 +18,7 @@ import toys
 from aotpress.building import builders
 from aotpress.compiler.capture.calls import capture
 from aotpress.compiler.capture.sharing import joined
-from aotpress.compiler.capture.summary import Behaviour
+from aotpress.compiler.capture.summary import TraceSummary
 from aotpress.compiler.capture.targets import find_targets
 from aotpress.core.calls.call import Call
 from aotpress.format.manifest import Manifest
@@ -144,7 +144,7 @@ class Calls(nn.Module):
 def trace_of(layer):
     model = nn.Sequential(layer).to(toys.DEVICE).eval()
     call = Call.bind(inspect.signature(model.forward), toys.inputs()[:1], {})
-    return Behaviour.of(model, call, toys.DEVICE).trace
+    return TraceSummary.of(model, call, toys.DEVICE).trace
 
 
 def digest_for_a_gpu(function):

@@ -26,4 +26,4 @@ def test_a_timeout_that_the_program_has_set_stays(hub):
 def test_a_timeout_that_is_no_number_of_seconds_is_named(hub, monkeypatch, text):
     monkeypatch.setenv("AOTPRESS_HUB_TIMEOUT", text)
     with pytest.raises(aotpress.StoreError, match="Write a number of seconds"):
-        open_store("me/packages").snapshot()
+        open_store("me/packages").listing()

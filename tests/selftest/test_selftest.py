@@ -55,5 +55,5 @@ def test_each_check_notices_a_wrong_result(monkeypatch):
     spoil(F, "scaled_dot_product_attention", lambda x: 1.02 * x)
     spoil(Guard, "__call__", lambda x: 1.02 * x)
     findings = checks.run_checks(Log("self-test", print))
-    assert [each.topic for each in findings if not each.hint] == ["worker", "GPU call"]
-    assert all(" eager" in each.detail for each in findings if each.hint)
+    assert [each.topic for each in findings if not each.cure] == ["worker", "GPU call"]
+    assert all(" eager" in each.detail for each in findings if each.cure)

@@ -37,7 +37,7 @@ class Publisher:
             build_key, self.built.environment, self, open_store(self.store), False, log
         )
 
-    def prepare(self, folder, snapshot, log):
+    def prepare(self, folder, listing, log):
         return folder
 
     def build(self, folder, log):
@@ -47,9 +47,9 @@ class Publisher:
 
 
 def assert_whole(store, names):
-    snapshot = open_store(store).snapshot()
-    assert sorted(name for name, _ in snapshot.packages) == sorted(names)
-    card = snapshot.fetch("README.md").read_text()
+    listing = open_store(store).listing()
+    assert sorted(name for name, _ in listing.packages) == sorted(names)
+    card = listing.fetch("README.md").read_text()
     assert card.startswith("My own words")
     for name in names:
         assert card.count(f"| [{name}/") == 1
@@ -141,7 +141,7 @@ def test_a_folder_survives_a_fault_at_each_of_its_writes(toy_package, tmp_path, 
             finally:
                 os._exit(
                     0
-                    if publisher.built == open_store(store).snapshot().manifest(*built.folder.split("/"))
+                    if publisher.built == open_store(store).listing().manifest(*built.folder.split("/"))
                     else 1
                 )
         finished = os.waitpid(child, 0)[1] == 0
@@ -149,7 +149,7 @@ def test_a_folder_survives_a_fault_at_each_of_its_writes(toy_package, tmp_path, 
         Publisher(toy_package, "other", store)()
         assert_whole(store, ["other", "toy"])  # the old package or the new one
         publisher()
-        assert open_store(store).snapshot().manifest(*built.folder.split("/")) == publisher.built
+        assert open_store(store).listing().manifest(*built.folder.split("/")) == publisher.built
         assert publisher.builds == 0  # the child's build was kept
         if finished:
             break
@@ -184,7 +184,7 @@ def test_requests_do_not_grow_with_other_configs_packages(hub, toy_package):
             hub.files(REPO) | {f"other-{index}/{variant}/manifest.json": b"{}" for index in range(others)},
         )
         hub.requests.clear()
-        assert len(open_store(REPO).snapshot().packages) == others + 1
+        assert len(open_store(REPO).listing().packages) == others + 1
         assert publisher().status == "skipped"
         return len(hub.requests)
 

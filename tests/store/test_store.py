@@ -27,7 +27,7 @@ def renamed(package, name):
 
 
 def test_what_is_published_loads(store, toy_package):
-    assert store.snapshot() is None
+    assert store.listing() is None
     store.publish(*toy_package)
     model = toys.stack()
     report = aotpress.load(model, str(store), strict=True)
@@ -43,11 +43,11 @@ def test_a_rebuild_replaces_its_own_variant_and_no_other(store, toy_package):
     (folder / "old.pt2").unlink()
     store.publish(*renamed(toy_package, "toy"))
 
-    snapshot, variant = store.snapshot(), built.environment.variant
-    assert snapshot.fetch(f"other/{variant}/old.pt2").read_bytes() == b"old"
+    listing, variant = store.listing(), built.environment.variant
+    assert listing.fetch(f"other/{variant}/old.pt2").read_bytes() == b"old"
     with pytest.raises(aotpress.StoreError):
-        snapshot.fetch(f"toy/{variant}/old.pt2")
-    card = snapshot.fetch("README.md").read_text()
+        listing.fetch(f"toy/{variant}/old.pt2")
+    card = listing.fetch("README.md").read_text()
     assert card.count("| [toy/") == card.count("| [other/") == 1
 
 
@@ -84,5 +84,5 @@ def test_missing_write_access_is_found_beforehand(hub, monkeypatch, token, messa
 def test_an_outage_is_an_error_and_not_an_empty_store(hub):
     hub.intercept = lambda _: Reply(503, {"error": WRITER})
     with pytest.raises(aotpress.StoreError, match="answered 503") as caught:
-        open_store(REPO).snapshot()
+        open_store(REPO).listing()
     assert WRITER not in str(caught.value)

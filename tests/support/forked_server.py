@@ -48,7 +48,7 @@ def hurry():
 
 def _page(service, caller):
     """All that a tab and the API would show."""
-    parts = views.parts(service, caller, views.Choice()).values()
+    parts = views.parts(service, caller, views.Selection()).values()
     return "".join([repr(service.state(caller)), views.live(service, caller), *parts])
 
 

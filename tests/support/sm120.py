@@ -2,7 +2,7 @@
 
 import torch
 
-from aotpress.compiler.export.module import TracedModule
+from aotpress.compiler.export.module import ExportedModule
 from aotpress.compiler.passes import switched_on
 from aotpress.compiler.passes.base import Pass
 from aotpress.compiler.shapes.dynamic import dynamic_dims, traceable
@@ -17,4 +17,4 @@ def traced(monkeypatch, group, config, attention=()):
     calls = [record.call for record in records]
     dims = dynamic_dims(calls, config.axes_of(next(iter(group.paths))), unread=())
     call = traceable(calls, dims)
-    return TracedModule(records[0].module, call, dims, switched_on({}), SM120, (), attention)
+    return ExportedModule(records[0].module, call, dims, switched_on({}), SM120, (), attention)

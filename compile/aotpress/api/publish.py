@@ -14,7 +14,7 @@ from ..building.builders import LiveBuilder
 from ..building.package import capture_calls
 from ..building.workflow import Result, build_and_publish
 from ..compiler.capture.calls import Capture
-from ..compiler.capture.summary import Behaviour
+from ..compiler.capture.summary import TraceSummary
 from ..compiler.capture.targets import targets_of
 from ..config import Config, read_config, validated
 from ..environment import Environment, detect, library_versions
@@ -68,7 +68,7 @@ def publish(
             config, _outline(seen), (each.module for each in seen.records), max_autotune
         )
         environment = environment_of(seen)
-        traces = (Behaviour.of(each.module, each.call, environment.device).trace for each in seen.records)
+        traces = (TraceSummary.of(each.module, each.call, environment.device).trace for each in seen.records)
         build_key = build_key.model_copy(update={"operations": digest([each.digest for each in traces])})
         builder = LiveBuilder(workload, config, build_key, environment)
         return build_and_publish(build_key, builder.environment, builder, store, force, log)

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..compiler.verify.lora import add_random_loras
 from ..lora.layers import base_of, lora_slots
+from ..lora.random import add_random_loras
 
 _STRENGTH = 0.05
 

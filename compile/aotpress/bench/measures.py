@@ -40,7 +40,7 @@ class FlopCounter(TorchDispatchMode):
         return result
 
     def of(self, weight: Tensor) -> int:
-        """Of the operations that took this weight."""
+        """The FLOPs of the operations that took this weight."""
         return self._by_address[weight.data_ptr()]
 
 
@@ -57,7 +57,7 @@ def peak_matmul(dtype: torch.dtype, device: str) -> tuple[Callable[[], object], 
 
 
 def relative_error(actual: Any, expected: Any) -> float:
-    """Of the step's first output."""
+    """The error in the step's first output."""
     found, wanted = (next(iter(split_output(each)[1].values())).double() for each in (actual, expected))
     return float((found - wanted).norm() / wanted.norm())
 

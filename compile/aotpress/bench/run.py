@@ -66,14 +66,14 @@ class BenchmarkResult:
     """The roofline: the step's FLOPs at the rate of a large matmul in the same run."""
     guard_us: float | None = None
     load_seconds: float | None = None
-    """Of `aotpress.load`, in a fresh process."""
+    """The time of `aotpress.load`, in a fresh process."""
     first_step_seconds: float | None = None
     """The whole first step of a fresh process, for eager and aotpress."""
     error: str | None = None
     switch_ms: float | None = None
     """With a LoRA, for eager and aotpress: what the first step after a switch costs on top of a later one."""
     request_seconds: float | None = None
-    """Of a whole call of the pipeline."""
+    """The time of a whole call of the pipeline."""
     request_speedup: float | None = None
     request_parts: dict[str, float] | None = None
     """The seconds of that in each component."""
@@ -88,7 +88,7 @@ class _ContenderState:
     weights: Originals = field(default_factory=dict)
     patches: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
     scalings: dict[Any, dict[str, Any]] = field(default_factory=dict)
-    """Of the LoRA layers. Hot-swapping makes them tensors."""
+    """The scales of the LoRA layers. Hot-swapping makes them tensors."""
     components: dict[str, nn.Module] = field(default_factory=dict)
 
 
@@ -252,7 +252,7 @@ class Benchmark:
         state.weights = self._weights(config)
         is_ours = name.startswith("aotpress")
         published = (
-            is_ours and state_of(config.build_key(), self._store.snapshot(), detect()).status == "published"
+            is_ours and state_of(config.build_key(), self._store.listing(), detect()).status == "published"
         )
         source = str(self._store) if published else None
         if self._request:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from ..environment import Environment, expected
 from ..events import Log
 from ..format.manifest import BuildKey
-from ..store import Snapshot
+from ..store import Listing
 from .checks import preflight
 from .checks.estimate import Account, estimate
 from .checks.preflight import Machine, Requirements
@@ -24,7 +24,7 @@ Prepared = TypeVar("Prepared")
 
 
 class Builder(Protocol[Prepared]):
-    def prepare(self, folder: Path, snapshot: Snapshot | None, log: Log) -> Prepared:
+    def prepare(self, folder: Path, listing: Listing | None, log: Log) -> Prepared:
         """All that needs no GPU: the preflight and the downloads. The store may not exist yet."""
 
     def build(self, prepared: Prepared, log: Log, /) -> BuildOutcome:
@@ -40,9 +40,9 @@ class ConfigBuilder:
     force: bool
     account: Account
 
-    def prepare(self, folder: Path, snapshot: Snapshot | None, log: Log) -> BuildRequest:
+    def prepare(self, folder: Path, listing: Listing | None, log: Log) -> BuildRequest:
         config, build_key = self.config, self.build_key
-        earlier = all_variants(config.name, snapshot)
+        earlier = all_variants(config.name, listing)
         time = estimate(config, build_key, earlier)
         machine = Machine.here(expected(), config.gpu.size, self.account)
         source = preflight.checked_source(config, build_key, machine, time, log)
@@ -63,7 +63,7 @@ class LiveBuilder:
     build_key: BuildKey
     environment: Environment
 
-    def prepare(self, folder: Path, snapshot: Snapshot | None, log: Log) -> Path:
+    def prepare(self, folder: Path, listing: Listing | None, log: Log) -> Path:
         """The model is on its device already, so memory and disk need no check."""
         machine = Machine("this machine", self.environment)
         preflight.check_here(self.config, self.build_key, machine, Requirements())

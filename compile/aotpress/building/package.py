@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from ..compiler.capture.calls import Capture, capture
-from ..compiler.capture.targets import find, find_auxiliary, targets_of
+from ..compiler.capture.targets import find, find_auxiliary, lora_targets, targets_of
 from ..compiler.graphs import Compiler
 from ..compiler.inductor.generate import start_workers
 from ..compiler.quantize import Precision, quantized
@@ -24,13 +24,12 @@ from ..errors import BuildError, ConfigError
 from ..events import Log
 from ..format.graph import Graph, speedup
 from ..format.manifest import BuildKey, Manifest, Package, Samples, VerifiedPackage, abridged
-from ..lora.export import lora_targets
 from ..lora.layers import lora_removed
 from ..precision.apply import require_support
 from ..serving.load.loader import unpatched
 from ..sources.base import Workload
 from ..version import __version__
-from .parts import descend
+from .parts import compile_in_parts
 
 
 def build(
@@ -103,7 +102,7 @@ class Compilation:
         )
         check = self._stock.require_supported if build_key.stock_format else lambda _: None
         check(traced)
-        descent = descend(compiler, workload, config, traced, check, log)
+        descent = compile_in_parts(compiler, workload, config, traced, check, log)
         self._traced, self._splits = descent.traced, descent.splits
         compiler.require_any()
         with log.stage("capture fresh inputs"):

@@ -9,12 +9,12 @@ from functools import partial
 from ..compiler.capture.calls import CallGroup, Capture, capture
 from ..compiler.capture.parts import axes_of_part, blocks_of, largest_parts
 from ..compiler.capture.targets import find_auxiliary
-from ..compiler.graphs import Compiler, Refusal
+from ..compiler.graphs import Compiler, Uncompiled
 from ..config import Axis, Config
 from ..core.modules.components import named_modules
 from ..errors import BuildError
 from ..events import Log
-from ..format.paths import contains
+from ..paths import contains
 from ..sources.base import Workload
 
 
@@ -27,7 +27,7 @@ class Descent:
     """As in the manifest."""
 
 
-def descend(
+def compile_in_parts(
     compiler: Compiler,
     workload: Workload,
     config: Config,
@@ -46,9 +46,9 @@ def descend(
     for path in sorted(auxiliary.keys() - traced.paths):
         log.warning(f"the examples never call the auxiliary module {path}, so it stays eager")
     if not (config.targets or config.axes):
-        compiler.divisible = {path for path in main.paths if blocks_of(modules, path)}
+        compiler.splittable = {path for path in main.paths if blocks_of(modules, path)}
     refused = refusals = compiler.start(main, modules, declared_axes)
-    tried, inner = set[str](), list[Refusal]()
+    tried, inner = set[str](), list[Uncompiled]()
     while parts := largest_parts(modules, [path for each in refusals for path in each.paths]):
         for each in refusals:
             log.warning(each.cause)
@@ -69,9 +69,9 @@ def descend(
     return Descent(traced.of(compiler.paths), frozenset(tried), _causes([*split, *inner] if split else []))
 
 
-def _has_compiled_part(refusal: Refusal, compiler: Compiler) -> bool:
+def _has_compiled_part(refusal: Uncompiled, compiler: Compiler) -> bool:
     return any(contains(outer, inner) for outer in refusal.paths for inner in compiler.paths)
 
 
-def _causes(refusals: Sequence[Refusal]) -> tuple[str, ...]:
+def _causes(refusals: Sequence[Uncompiled]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each.cause for each in refusals))

@@ -12,7 +12,7 @@ from ..environment import Environment
 from ..errors import DamagedError, NewerFormatError
 from ..format import symbols
 from ..format.manifest import BuildKey, Manifest
-from ..store import Snapshot
+from ..store import Listing
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class State:
 
 
 def state_of(
-    build_key: BuildKey, snapshot: Snapshot | None, environment: Environment, is_here: bool = True
+    build_key: BuildKey, listing: Listing | None, environment: Environment, is_here: bool = True
 ) -> State:
     """`is_here` says that the package has to load on this machine."""
     try:
-        found = snapshot.complete_manifest(build_key.name, environment.variant) if snapshot else None
+        found = listing.complete_manifest(build_key.name, environment.variant) if listing else None
     except DamagedError as error:
         return State(build_key.name, "stale", str(error))
     if found is None:
@@ -65,14 +65,14 @@ def staleness_here(found: Manifest, build_key: BuildKey) -> str | None:
     return found.staleness(build_key) or (symbols.shortfall(needs) if needs else None)
 
 
-def all_variants(name: str, snapshot: Snapshot | None) -> list[Manifest]:
+def all_variants(name: str, listing: Listing | None) -> list[Manifest]:
     """The manifests of a config's complete packages."""
-    if snapshot is None:
+    if listing is None:
         return []
     found: list[Manifest] = []
-    for variant in [variant for each, variant in snapshot.packages if each == name]:
+    for variant in [variant for each, variant in listing.packages if each == name]:
         with suppress(DamagedError, NewerFormatError):
-            found += filter(None, [snapshot.complete_manifest(name, variant)])
+            found += filter(None, [listing.complete_manifest(name, variant)])
     return found
 
 

@@ -81,11 +81,11 @@ def build_and_publish(
 ) -> Result:
     """Build and publish one package, unless the store has it."""
     with _build_folder(build_key, environment) as folder:
-        snapshot, built = store.snapshot(), _finished_build(folder)
-        if built and state_of(build_key, snapshot, built.environment).manifest == built:
+        listing, built = store.listing(), _finished_build(folder)
+        if built and state_of(build_key, listing, built.environment).manifest == built:
             shutil.rmtree(folder)  # its upload did arrive, although it seemed to fail
             built = None
-        current = state_of(build_key, snapshot, environment)
+        current = state_of(build_key, listing, environment)
         if current.status == "published" and not force and built is None:
             return _skipped(current, environment, store, log)
         if current.reason:
@@ -96,12 +96,12 @@ def build_and_publish(
         if built:
             log.info("an earlier run built this package and could not publish it")
         else:
-            prepared = builder.prepare(folder, snapshot, log)
+            prepared = builder.prepare(folder, listing, log)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             outcome = builder.build(prepared, log)
             if isinstance(outcome, AlreadyPublished):
-                return _skipped(state_of(build_key, snapshot, expected()), expected(), store, log)
+                return _skipped(state_of(build_key, listing, expected()), expected(), store, log)
             _finalize(built := outcome, current.manifest, folder, log)
 
         location = _publish(built, folder, store, log)
@@ -154,7 +154,7 @@ def _skipped(current: State, environment: Environment, store: Store, log: Log) -
 @contextmanager
 def _tracking_the_worker(store: Store, log: Log) -> Iterator[None]:
     if on_zerogpu():
-        claims.recall(store.snapshot())
+        claims.recall(store.listing())
     yield
     try:
         claims.record(store)
@@ -175,7 +175,7 @@ def _publish(built: Manifest, folder: Path, store: Store, log: Log) -> str:
             size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
             log.progress(f"uploading {size / 1e6:.1f} MB")
             # A build takes minutes, and a worker may have had other hardware than expected: look again.
-            _require_no_worse(state_of(built, store.snapshot(), built.environment).manifest, built)
+            _require_no_worse(state_of(built, store.listing(), built.environment).manifest, built)
             location = store.publish(folder, built)
     except StoreError as error:
         raise UnpublishedError(error, built, folder) from error

@@ -44,10 +44,10 @@ app = typer.Typer(
 def list_configs(names: Names = None, to: To = None, as_json: AsJson = False) -> None:
     """Show each config's state for this torch version and hardware."""
     configs = read_configs(names or list(shipped()))
-    claims.recall(snapshot := open_store(to).snapshot())
+    claims.recall(listing := open_store(to).listing())
     environment, rows = expected(), []
     for config in configs:
-        found = state_of(config.build_key(), snapshot, environment)
+        found = state_of(config.build_key(), listing, environment)
         rows.append(
             {
                 "name": found.name,
@@ -184,9 +184,9 @@ def check_setup(
         print(outcome.report, end="")
         raise typer.Exit(bool(outcome.error))
     findings = [*doctor.check_machine(expected()), doctor.check_store(open_store(to))]
-    rows = [{**asdict(finding), "state": "problem" if finding.hint else "ok"} for finding in findings]
-    print_rows(rows, ("topic", "state", "detail", "hint"), as_json=False)
-    raise typer.Exit(any(finding.hint for finding in findings))
+    rows = [{**asdict(finding), "state": "problem" if finding.cure else "ok"} for finding in findings]
+    print_rows(rows, ("topic", "state", "detail", "cure"), as_json=False)
+    raise typer.Exit(any(finding.cure for finding in findings))
 
 
 @app.command()

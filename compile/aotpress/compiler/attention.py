@@ -26,7 +26,7 @@ _MIN_SPEEDUP = 1.05
 
 class Choice(NamedTuple):
     backend: str | None = None
-    """Of torch's own."""
+    """The name of the SDPA backend."""
     quantized: tuple[int, ...] = ()
     """Among the module's calls of attention, those that run in 8 bits."""
 

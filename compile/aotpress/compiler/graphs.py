@@ -31,10 +31,10 @@ from .attention import fastest, preferring
 from .capture.calls import CallGroup, Capture, CapturedCall
 from .capture.purity import require_pure
 from .capture.sharing import joined
-from .capture.summary import Behaviour, recorded_operations, untied
+from .capture.summary import TraceSummary, recorded_operations, untied
 from .cures import explained
 from .export.axes import exported_with_axes
-from .export.module import TracedModule
+from .export.module import ExportedModule
 from .inductor.generate import MAX_AUTOTUNE, inductor_options
 from .passes import require_known, switched_on
 from .shapes.dynamic import AxisError, corners, narrowed, out_of_range
@@ -59,8 +59,8 @@ class _PendingGraph:
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """Of calls that no graph can serve, although one might serve the parts of their modules."""
+class Uncompiled:
+    """Modules that no graph can serve as a whole, although graphs might serve their parts."""
 
     paths: tuple[str, ...]
     cause: str
@@ -81,7 +81,7 @@ class Compiler:
         """`lora` has the paths of the targets whose graphs also get a form that takes LoRAs."""
         self._lora = lora
         self.failures: list[str] = []
-        self.divisible: Collection[str] = ()
+        self.splittable: Collection[str] = ()
         """Modules whose blocks are to be tried next, unless one graph serves all their sizes."""
         self.options = inductor_options(environment, config)
         require_known(config.passes)
@@ -98,7 +98,7 @@ class Compiler:
 
     @property
     def paths(self) -> set[str]:
-        """Of the modules that have a graph so far."""
+        """The paths of the modules that have a graph so far."""
         return {path for each in self._pending for path in each.graph.modules}
 
     def require_any(self) -> None:
@@ -111,23 +111,23 @@ class Compiler:
         modules: Mapping[str, nn.Module],
         axes_of: Callable[[CallGroup], Mapping[str, Axis]],
         is_auxiliary: bool = False,
-    ) -> list[Refusal]:
+    ) -> list[Uncompiled]:
         """Does all that needs the GPU. The C++ goes on building in the background."""
         unsupported: dict[str, list[str]] = {}
         for path, why in capture.unsupported.items():
             unsupported.setdefault(explained(BuildError(why), modules[path]), []).append(path)
         refusals = [
-            Refusal(tuple(paths), f"{_named(modules[paths[0]], paths[0])}: {why}")
+            Uncompiled(tuple(paths), f"{_named(modules[paths[0]], paths[0])}: {why}")
             for why, paths in unsupported.items()
         ]
         device, traceable = self._environment.device, []
         for group in capture.groups.values():
             try:
-                Behaviour.of((first := group.records[0]).module, first.call, device)
+                TraceSummary.of((first := group.records[0]).module, first.call, device)
                 traceable.append(group)
             except GuardError as error:
                 cause = f"{_named(first.module, first.path)}: {explained(error, first.module)}"
-                refusals.append(Refusal(tuple(group.paths), redact(cause)))
+                refusals.append(Uncompiled(tuple(group.paths), redact(cause)))
         for group in with_size_arguments(joined(traceable, device), axes_of, device):
             record, axes = group.records[0], axes_of(group)
             if is_auxiliary and (reason := out_of_range([each.call for each in group.records], axes)):
@@ -141,7 +141,7 @@ class Compiler:
                     self.failures.append(self._log.failure(error, culprit))
                 else:
                     cause = redact(f"{culprit}: {explained(error, record.module)}")
-                    refusals.append(Refusal(tuple(group.paths), cause))
+                    refusals.append(Uncompiled(tuple(group.paths), cause))
                     self._log.traceback(error, is_foreseen=True)
         return refusals
 
@@ -205,7 +205,7 @@ class Compiler:
             [batch.first_sample(each.call) if batch else each.call for each in some]
             for some in (records, unserved)
         )
-        autograd = Behaviour.of(module, unserved[0].call, device).trace.options.autograd
+        autograd = TraceSummary.of(module, unserved[0].call, device).trace.options.autograd
         may_quantize = self._config.attention == "8bit" and "quantized_attention" in self.passes
         attention = fastest(
             module,
@@ -216,7 +216,7 @@ class Compiler:
             self._log,
         )
         trace = partial(
-            TracedModule,
+            ExportedModule,
             module,
             passes=self.passes,
             environment=self._environment,
@@ -226,7 +226,7 @@ class Compiler:
         with untied(module), preferring(attention.backend):
             with self._log.stage(f"export {name}"):
                 traced = exported_with_axes(trace, every, waiting, axes, group.unread, autograd)
-            if records[0].path in self.divisible and not all(
+            if records[0].path in self.splittable and not all(
                 map(partial(accepts, traced.signature()), every)
             ):
                 raise BuildError("its code fixes the sizes that it is traced at")
@@ -246,7 +246,7 @@ class Compiler:
             sizes = _traced_sizes(signature, traced.call, calls)
             operations = tuple(
                 recorded_operations(
-                    module, traced.call, device, signature, traced.weights, traced.factors, sizes
+                    module, traced.call, device, signature, traced.weights, traced.scalar_inputs, sizes
                 )
             )
 
@@ -275,7 +275,7 @@ class Compiler:
             matches=traced.matches,
             lora_matches=lora_matches,
             custom_operations=traced.custom_operations,
-            factor_count=len(traced.factors),
+            factor_count=len(traced.scalar_inputs),
         )
         pending = _PendingGraph(graph, (served or unserved)[0], structure.fingerprint, files, lora)
         try:
@@ -297,7 +297,7 @@ class Compiler:
         )
 
     def _compile_for_lora(
-        self, name: str, plain: TracedModule, signature: Signature
+        self, name: str, plain: ExportedModule, signature: Signature
     ) -> tuple[Future[None] | None, dict[str, int]]:
         """With its counts of matches. A failure here costs the LoRAs alone."""
         if not plain.has_layers:

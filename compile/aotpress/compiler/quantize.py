@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..config import Config
 from ..core.modules.components import named_modules
 from ..errors import ConfigError
-from ..format.paths import with_wildcards
+from ..paths import with_wildcards
 from ..precision.apply import Originals, quantize, require_weights, scheme_of, swap
 from ..precision.schemes import Rules, schemes_in
 from .capture.targets import find, targets_of

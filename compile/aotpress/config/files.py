@@ -22,7 +22,7 @@ if sys.version_info < (3, 11):
 import tomllib
 
 _MAX_DEPTH = 32
-"""Of tables and arrays, and of configs that extend each other."""
+"""How deeply tables and arrays may nest, and how many configs may extend each other."""
 _STRING_OR_COMMENT = re.compile(
     r""""{3}(?:[^\\]|\\.)*?(?:"{3,5}|\Z)|'{3}.*?(?:'{3,5}|\Z)|"(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#[^\n]*""",
     re.DOTALL,
@@ -125,12 +125,12 @@ def _parsed(text: str, label: str) -> dict[str, Any]:
         raise ConfigError(f"{label} is nested too deeply to be a config.") from None
     except ValueError as error:
         curly = re.search("=\\s*[\u2018\u201c]", text)
-        hint = " Replace its curly quotes with straight ones." if curly else ""
+        cure = " Replace its curly quotes with straight ones." if curly else ""
         if text.lstrip().startswith("```"):
-            hint = " Remove the ``` lines around it."
+            cure = " Remove the ``` lines around it."
         elif not curly and "\u00a0" in text:
-            hint = " Replace its non-breaking spaces with plain ones."
-        raise ConfigError(f"{label} is not valid TOML: {error}.{hint}") from None
+            cure = " Replace its non-breaking spaces with plain ones."
+        raise ConfigError(f"{label} is not valid TOML: {error}.{cure}") from None
 
 
 def _require_shallow(value: Any, depth: int) -> None:

@@ -31,9 +31,9 @@ from ..errors import ConfigError
 from ..events import redact
 from ..format.graph import Check
 from ..format.manifest import BuildKey, Weights, digest
-from ..format.paths import path_matches
 from ..format.record import Name
 from ..hub.links import is_folder, parse_repo
+from ..paths import path_matches
 from ..precision.schemes import NONE, SCHEMES
 from .setup_files import setup_files
 
@@ -111,7 +111,7 @@ class _Table(BaseModel):
         return table
 
 
-class _Checkpoint(_Table):
+class _ModelTable(_Table):
     model: Model | None = None
     revision: str | None = None
 
@@ -125,7 +125,7 @@ class _Checkpoint(_Table):
         return given | table if given else table
 
 
-class Component(_Checkpoint):
+class Component(_ModelTable):
     """One part of a pipeline, taken from elsewhere or made differently."""
 
     subfolder: _Inside | None = None
@@ -135,7 +135,7 @@ class Component(_Checkpoint):
     """For a scheduler: values that replace those of its config."""
 
 
-class Download(_Checkpoint):
+class Download(_ModelTable):
     """A repo that `setup` reads."""
 
     model: Model
@@ -190,7 +190,7 @@ class Gate(_Table):
     maxdiff: dict[str, PositiveFloat] = {}
     """By output. `*` stands for all of them."""
     quantization_error: PositiveFloat | None = None
-    """Of a graph against the unquantised module."""
+    """The bound on a graph's error against the unquantised module."""
     psnr: PositiveFloat | None = None
     """The least that the AOTI sample must have against the unquantised eager one, in decibels."""
 
@@ -245,10 +245,10 @@ class Gpu(_Table):
     size: Annotated[Literal["large", "xlarge"], BeforeValidator(_canonical)] = "large"
     seconds: PositiveInt = 300
     weights_gb: PositiveFloat | None = None
-    """Of the loaded model, for a plan that uses no network."""
+    """The size of the loaded model, for a plan that uses no network."""
 
 
-class Config(_Checkpoint):
+class Config(_ModelTable):
     """Without a `model` or a `setup`, the weights are random."""
 
     name: Name

@@ -22,9 +22,9 @@ from .modules.forward import original_forward
 from .modules.structure import Structure
 
 FLOAT32_BOUND = 1e-4
-"""Of the update's norm."""
+"""The tolerance, relative to the norm of output minus input."""
 ROUNDING_FLOOR = 4 * torch.finfo(torch.float32).eps
-"""Of the output's norm."""
+"""A further tolerance, relative to the norm of the output."""
 EAGER_ERROR_FACTOR = 2.0
 """Times eager's own distance from a run in higher precision."""
 

@@ -162,7 +162,7 @@ class Graph(CompiledGraph):
     checks: tuple[Check, ...] = ()
     """All of them, or the worst if there were very many. See `summarised`."""
     attention_checks: tuple[Check, ...] = ()
-    """Of the 8-bit attention kernel by itself."""
+    """The checks of the attention backend's kernel by itself."""
     lora_checks: tuple[Check, ...] = ()
     """With random LoRAs. In the last, `error` is the share of a weak LoRA's effect that is missing."""
     quantization_error: float | None = None
@@ -183,7 +183,7 @@ def require_known(graph: Mapping[str, Any]) -> None:
 
 
 def summarised(checks: Sequence[Check]) -> tuple[Check, ...]:
-    """Of many checks, those with each output's largest maxdiff and its error nearest the bound."""
+    """Where there are many, only those with each output's largest maxdiff and its error nearest the bound."""
     if len(checks) <= _MAX_CHECKS:
         return tuple(checks)
     by_output = defaultdict(list)

@@ -30,7 +30,7 @@ _FIRST_PASSES = (
 """A package whose manifest names no passes was built with these."""
 
 _NOISE = 0.03
-"""Of a speed-up that was timed for less than a second."""
+"""The noise in a speed-up that was timed for less than a second."""
 _LITTLE = 0.5
 
 Weights = Literal["real", "random"]
@@ -117,7 +117,7 @@ class VerifiedPackage(Package):
 
     @property
     def speedup(self) -> float | None:
-        """Of the targets, without the auxiliary modules."""
+        """The speed-up of the targets, without the auxiliary modules."""
         return speedup([graph for graph in self.graphs if not graph.auxiliary])
 
     @computed_field  # type: ignore[prop-decorator]

@@ -35,7 +35,7 @@ class Operations(Record):
     checksums: str
     """A few digits for each operation, to find the first that differs."""
     sizes: dict[str, PositiveInt]
-    """Of the axes. The trace took the branches that these take."""
+    """The size of each axis. The trace took the branches that these sizes take."""
     conditions: tuple[str, ...]
     """The sizes that take those branches."""
     inputs: tuple[NonNegativeInt, ...]

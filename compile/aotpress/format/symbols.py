@@ -38,7 +38,7 @@ def shortfall(needs: Iterable[str]) -> str | None:
 
 @cache
 def _present() -> tuple[str, ...]:
-    """Of the very libraries that are loaded, which need not be the system's."""
+    """The symbol versions of the libraries that are loaded, which need not be the system's."""
     import torch  # noqa: F401  It brings libstdc++.
 
     files = set(_LIBRARY.findall(Path("/proc/self/maps").read_text(errors="replace")))

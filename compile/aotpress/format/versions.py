@@ -51,6 +51,6 @@ def _without_operations(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 PACKAGE = Format((_without_operations,))
-"""Of manifests, fingerprints and the layout of a store."""
+"""The format of manifests, fingerprints and the layout of a store."""
 CONFIG = Format()
-"""Of TOML files."""
+"""The format of TOML files."""

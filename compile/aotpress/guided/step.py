@@ -17,7 +17,7 @@ class StepOutput(NamedTuple):
     sample: Tensor
     x0: Tensor
     gradient: Tensor
-    """Of the loss, with respect to x. It moves the sample too little to be checked through that."""
+    """The loss's gradient with respect to x. It moves the sample too little to be checked through that."""
 
 
 class GuidedStep(nn.Module):

@@ -16,7 +16,7 @@ from ..errors import SetupError
 
 _ZEROGPU_GB = 150
 _UNCOUNTED_BYTES = 10e9
-"""Of a budget: for the installed libraries, and what a build writes while it runs."""
+"""The part of a budget for the installed libraries, and for what a build writes while it runs."""
 _SPARE_BYTES = 2e9
 
 

@@ -47,7 +47,7 @@ def is_folder(location: object) -> bool:
     return not isinstance(location, str) or location.startswith((".", "/", "~"))
 
 
-def folder_hint(location: object) -> str:
+def folder_cure(location: object) -> str:
     """A sentence to add to an error, if text that was taken for a repo is also the path of a folder."""
     is_both = not is_folder(location) and os.path.isdir(str(location))  # noqa: PTH112  It never raises.
     return f" For the folder of that name, write ./{location}." if is_both else ""

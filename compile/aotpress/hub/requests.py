@@ -27,7 +27,7 @@ from ..events import redact
 from . import client
 from .client import RequestError
 
-TOKEN_HINT = "Set HF_TOKEN to a token that has this access, or run `hf auth login`."
+TOKEN_CURE = "Set HF_TOKEN to a token that has this access, or run `hf auth login`."
 
 _PAUSES = (0.5, 1.5, 4)
 _CONFLICTS = 8
@@ -182,7 +182,7 @@ def _explained(action: str, error: BaseException) -> StoreError:
     elif isinstance(error, EntryNotFoundError) and code == 404:
         error_type, cause = DamagedError, "the file is missing. Build the package again."
     elif code in (401, 404) or (code == 403 and _ABOUT_ACCESS.search(_reason(error) or "access")):
-        cause = f"{answer(error)}. Check the name. {TOKEN_HINT}"
+        cause = f"{answer(error)}. Check the name. {TOKEN_CURE}"
     elif code and error_type is UnreachableError:
         when = f"in {told} s" if (told := _stated_wait(error)) else "later"
         cause = f"the Hub answered {code}. Try again {when}."

@@ -19,7 +19,7 @@ from ..building.state import state_of
 from ..errors import BuildError, ConfigError, Error, StoreError, UnreachableError
 from ..events import Event, Listener, Log, Stop
 from ..hub import requests
-from ..store import Snapshot, Store
+from ..store import Listing, Store
 from ..store.folder import FolderStore
 from . import follower, labels
 from .follower import Context, Follower, Outcome
@@ -153,7 +153,7 @@ class Batch:
         try:
             with requests.interruptible(self._stop_if_cancelled):
                 jobs = with_prices(jobs, current_prices())
-                outcomes = list(self._without_a_job(jobs, snapshot := store.snapshot()))
+                outcomes = list(self._without_a_job(jobs, listing := store.listing()))
                 decided |= {each.name for each in outcomes}
                 payload = Payload.of(wanted := [job for job in jobs if job.label not in decided])
             yield from outcomes
@@ -161,7 +161,7 @@ class Batch:
                 with requests.interruptible(self._stop_if_cancelled):
                     store.write_file(payload.path, payload.content)
                     self._before_submitting()
-                    outcomes = [] if snapshot else self._published(wanted, self._existing_store())
+                    outcomes = [] if listing else self._published(wanted, self._existing_store())
                 yield from outcomes
                 wanted = [job for job in wanted if job.label not in {each.name for each in outcomes}]
         except Stop:
@@ -176,21 +176,21 @@ class Batch:
             (label, partial(each.submit_and_follow, commands[label])) for label, each in followers.items()
         ]
 
-    def _existing_store(self) -> Snapshot:
+    def _existing_store(self) -> Listing:
         """The Hub also says that a repo does not exist when it will not show it."""
-        if snapshot := self._context.store.snapshot():
-            return snapshot
+        if listing := self._context.store.listing():
+            return listing
         raise StoreError(f"{self._context.store} cannot be read, so nothing was submitted. Start it again.")
 
-    def _published(self, jobs: Sequence[Job], snapshot: Snapshot | None) -> list[Outcome]:
-        states = ((job, state_of(job.build_key, snapshot, job.environment, is_here=False)) for job in jobs)
+    def _published(self, jobs: Sequence[Job], listing: Listing | None) -> list[Outcome]:
+        states = ((job, state_of(job.build_key, listing, job.environment, is_here=False)) for job in jobs)
         found = [(job, each) for job, each in states if each.status == "published" and not self._force]
         return [Outcome(job.label, "skipped", manifest=each.manifest) for job, each in found]
 
-    def _without_a_job(self, jobs: Sequence[Job], snapshot: Snapshot | None) -> Iterator[Outcome]:
+    def _without_a_job(self, jobs: Sequence[Job], listing: Listing | None) -> Iterator[Outcome]:
         """Those that are published, would cost too much, or fail the preflight on the model's own files."""
         store, needs = self._context.store, dict[str, Requirements]()
-        yield from (skipped := self._published(jobs, snapshot))
+        yield from (skipped := self._published(jobs, listing))
         unpublished = [job for job in jobs if job.label not in {each.name for each in skipped}]
         if unpublished:
             store.check_writable()

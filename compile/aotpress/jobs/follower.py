@@ -217,14 +217,14 @@ class Follower:
                 ended.wait(POLL_SECONDS)
 
     def _package(self) -> Manifest:
-        if (snapshot := (store := self._context.store).snapshot()) is None:
+        if (listing := (store := self._context.store).listing()) is None:
             raise StoreError(f"{store} was not found, although the Job has its source from there.")
         if job := self._job:
-            state = state_of(job.build_key, snapshot, job.environment, is_here=False)
+            state = state_of(job.build_key, listing, job.environment, is_here=False)
             status, found = state.status, state.manifest
         else:
             name, _, variant = self._label.partition("/")
-            found = snapshot.complete_manifest(name, variant)
+            found = listing.complete_manifest(name, variant)
             status = "published" if found else "missing"
         if found is None or status != "published":
             raise BuildError(

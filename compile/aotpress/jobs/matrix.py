@@ -21,7 +21,7 @@ from ..format.manifest import BuildKey, digest
 class Release(NamedTuple):
     torchvision: str
     cuda: str
-    """Of the build that `pip install torch` gives, as it does on a Space."""
+    """The CUDA version of the build that `pip install torch` gives, as it does on a Space."""
 
 
 class Flavor(NamedTuple):
@@ -29,7 +29,7 @@ class Flavor(NamedTuple):
     dollars_per_hour: float
     """For a plan that uses no network. `current_prices` asks the Hub."""
     memory_gb: int
-    """Of its GPU, if it has one."""
+    """The memory of its GPU, if it has one."""
     disk_gb: int
 
 
@@ -114,9 +114,9 @@ class Job:
         return round(self.dollars_per_hour * self.minutes / 60, 4)
 
     def check(self, needs: Requirements) -> None:
-        flavor, hint = FLAVORS[self.flavor], f"Choose a larger flavor, such as {DEFAULT_FLAVOR} or h200."
+        flavor, cure = FLAVORS[self.flavor], f"Choose a larger flavor, such as {DEFAULT_FLAVOR} or h200."
         disk = 1e9 * (flavor.disk_gb - _INSTALL_GB)
-        machine = Machine(self.flavor, self.environment, 1e9 * flavor.memory_gb, disk, None, hint, hint)
+        machine = Machine(self.flavor, self.environment, 1e9 * flavor.memory_gb, disk, None, cure, cure)
         try:
             preflight.check(self.config, self.build_key, machine, needs)
         except SetupError as error:  # here the machine is one of the arguments

@@ -2,41 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compiler.capture.targets import denoisers
 from ..core.modules.forward import forwards_replaced, has_original_forward
-from ..errors import BuildError, SetupError
-from ..events import Log
-from .layers import MAX_RANK, RANK_STEP, LoraInputs, add_lora, lora_slots
+from ..errors import BuildError
+from .layers import MAX_RANK, RANK_STEP, LoraInputs, add_lora
 
 _TUNED_RANK = 32
-
-
-def lora_targets(
-    model: Any, targets: Mapping[str, nn.Module], switch: bool | None, log: Log
-) -> Collection[str]:
-    """The targets whose graphs are to serve LoRAs. `switch` is the config's `lora`."""
-    able = {name for name, each in denoisers(model).items() if hasattr(each, "load_lora_adapter")}
-    usual = (
-        path for path, each in targets.items() if able & {"", path.partition(".")[0]} or lora_slots(each)
-    )
-    wanted = set(usual if switch is None else targets if switch else ())
-    if wanted and find_spec("peft") is None:
-        if switch:
-            raise SetupError(
-                "`lora = true` needs peft, to verify the graphs. Install it: `pip install peft`."
-            )
-        log.info("peft is not installed, so the package will not serve LoRAs")
-        return ()
-    return wanted
 
 
 def example_inputs(layers: Sequence[nn.Linear]) -> tuple[list[Tensor], list[dict[int, Any]]]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..environment import Environment
 from ..errors import SetupError
-from ..format.paths import path_matches
+from ..paths import path_matches
 from .offloading import held_elsewhere
 from .schemes import NONE, SCHEMES, Rules, scheme, schemes_in
 

@@ -32,7 +32,7 @@ from ..sources.base import LiveWorkload
 _BFLOAT16_BOUND = 2**-7
 """Twice the relative error of one rounding."""
 _FP8_BOUND = 2**-4
-_HINT = "Builds that use this would fail here. Please send us this report."
+_CURE = "Builds that use this would fail here. Please send us this report."
 
 
 def run_checks(log: Log) -> list[Finding]:
@@ -40,8 +40,8 @@ def run_checks(log: Log) -> list[Finding]:
     findings = [Finding("worker", f"{environment.variant} ({environment.hardware})")]
     checks: dict[str, Callable[[], str]] = {"compile and load": lambda: _compile_and_load(environment, log)}
     if not environment.cuda:
-        hint = "Run the self-test on a GPU to check the Triton kernels, FP8 and cuDNN attention."
-        findings.append(Finding("GPU", "The worker has none", hint))
+        cure = "Run the self-test on a GPU to check the Triton kernels, FP8 and cuDNN attention."
+        findings.append(Finding("GPU", "The worker has none", cure))
     elif environment.has_bfloat16:
         checks |= {
             "norm and rotary kernel": _rms_norm_rotary,
@@ -64,7 +64,7 @@ def run_checks(log: Log) -> list[Finding]:
                 findings.append(Finding(topic, check()))
         except Exception as error:  # noqa: BLE001  The report is for whatever went wrong.
             log.traceback(error)
-            findings.append(Finding(topic, summary(error).rstrip("."), _HINT))
+            findings.append(Finding(topic, summary(error).rstrip("."), _CURE))
     return [*findings, Finding("GPU call", f"{time.perf_counter() - began:.1f} s")]
 
 
@@ -136,7 +136,7 @@ def _fp8_quantization() -> str:
 
 
 def _fp8_matmul(environment: Environment) -> str:
-    """Of a concatenation, as in FLUX.2's single blocks, where each part meets a slice of the weight."""
+    """The input is a concatenation, as in FLUX.2's single blocks. Each part meets a slice of the weight."""
     require_support({"": "fp8"}, environment)
     layer = nn.Linear(3072, 1024, device="cuda", dtype=torch.bfloat16)
     parts = [_noise(256, 1024), _noise(256, 2048)]

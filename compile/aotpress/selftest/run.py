@@ -13,7 +13,7 @@ from typing import Literal
 from ..building import workers
 from ..building.checks import doctor
 from ..building.checks.doctor import Finding
-from ..building.checks.estimate import NO_TOKEN_HINT, Account, Estimate
+from ..building.checks.estimate import NO_TOKEN_CURE, Account, Estimate
 from ..environment import expected, library_versions, on_zerogpu
 from ..errors import BuildError, StoreError
 from ..events import Log, redact
@@ -49,7 +49,7 @@ class SelfTest:
 
     @property
     def error(self) -> str | None:
-        topics = [each.topic for each in self.findings if each.hint]
+        topics = [each.topic for each in self.findings if each.cure]
         return f"These checks found a problem: {', '.join(topics)}." if topics else None
 
     @property
@@ -61,7 +61,7 @@ def self_test(store: Store, log: Log, account: Account | None = None) -> SelfTes
     """`account` is that of the request, if the page has started this."""
     with requests.on_rate_limit(log.progress):
         findings = doctor.check_machine(expected())
-        can_compile = not any(each.hint for each in findings)
+        can_compile = not any(each.cure for each in findings)
         if budget := disk.budget():
             left = f"{disk.free_for_downloads() / 1e9:.0f} of {budget / 1e9:.0f} GB is left for checkpoints"
             findings.append(Finding("disk budget", left))
@@ -73,7 +73,7 @@ def self_test(store: Store, log: Log, account: Account | None = None) -> SelfTes
             findings.append(Finding("GPU call", "It was not made", "Fix the problems above first."))
 
         path, location = f"{SELF_TEST}/report.txt", None
-        if not access.hint:
+        if not access.cure:
             try:
                 with log.stage(f"commit the report to {store}"):
                     store.write_file(path, _report(findings).encode())
@@ -86,7 +86,7 @@ def self_test(store: Store, log: Log, account: Account | None = None) -> SelfTes
 def _zerogpu_token(account: Account) -> Finding:
     if account != "anonymous":
         return Finding("ZeroGPU token", "The request has one")
-    return Finding("ZeroGPU token", "The request has none, and so gets 2 minutes a day", NO_TOKEN_HINT)
+    return Finding("ZeroGPU token", "The request has none, and so gets 2 minutes a day", NO_TOKEN_CURE)
 
 
 def _on_the_gpu(log: Log) -> list[Finding]:
@@ -111,8 +111,8 @@ def _report(findings: Sequence[Finding]) -> str:
         textwrap.fill(" ".join(f"{name}={version}" for name, version in versions.items()), 100),
         "",
         *(
-            f"PROBLEM  {each.topic:{width}}  {each.detail}. {each.hint}"
-            if each.hint
+            f"PROBLEM  {each.topic:{width}}  {each.detail}. {each.cure}"
+            if each.cure
             else f"ok       {each.topic:{width}}  {each.detail}"
             for each in findings
         ),

@@ -41,7 +41,7 @@ class ModelSource(Protocol):
 
     @property
     def commit(self) -> str | None:
-        """Of the model's repo."""
+        """The commit of the model's repo."""
 
     def weight_bytes(self) -> int:
         """Once loaded. The config files alone tell."""

@@ -39,7 +39,7 @@ def read_index(repo: Checkpoint, downloader: Downloader) -> dict[str, Any]:
 
 
 def component_classes(index: dict[str, Any], pipeline: type, model: str) -> dict[str, Any]:
-    """Of those in the index that the pipeline takes."""
+    """The classes of the components in the index that the pipeline takes."""
     classes = {}
     for name in inspect.signature(pipeline).parameters:
         match index.get(name):

@@ -38,7 +38,7 @@ class PipelineSource:
     cls: Any
     checkpoint: Checkpoint | None
     classes: dict[str, Any]
-    """Of the components."""
+    """The class of each component."""
     external: dict[str, Path]
     """The folders of components from other repos."""
 
@@ -204,5 +204,5 @@ def _require_numbers(example: Arguments, parameters: dict[str, inspect.Parameter
 def _require_known(names: Collection[str], known: Collection[str], cls: type, config: Config) -> None:
     for name in names:
         if name not in known:
-            hint = suggestion(name, known) if known else "Only a scheduler has `settings`."
-            raise ConfigError(f"{config.name}: {cls.__name__} takes no `{name}`. {hint}")
+            cure = suggestion(name, known) if known else "Only a scheduler has `settings`."
+            raise ConfigError(f"{config.name}: {cls.__name__} takes no `{name}`. {cure}")

@@ -46,7 +46,7 @@ def random_like(cls: Any, folder: Path, dtype: torch.dtype, device: str) -> nn.M
 
 
 def weight_bytes(parts: Iterable[Any]) -> int:
-    """Of the modules among them, which were made on the meta device. Quantised ones are left out."""
+    """The size of the modules among `parts`, which are on the meta device. Quantised ones are left out."""
     modules = [each for each in parts if isinstance(each, nn.Module)]
     for module in modules:
         if isinstance(module, transformers.PreTrainedModel):

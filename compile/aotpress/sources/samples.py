@@ -15,7 +15,7 @@ from PIL import Image
 from ..errors import GateError
 
 SEED = 0
-"""Of both samples."""
+"""The seed of both samples."""
 _SSIM_WINDOW = 7
 
 
@@ -65,7 +65,7 @@ class Sample:
         return 10 * math.log10(255**2 / error) if error else None
 
     def ssim(self, other: Sample) -> float | None:
-        """Of the luma, averaged over the frames. None for frames that are smaller than its window."""
+        """The SSIM of the luma, averaged over the frames. None for frames smaller than its window."""
         from skimage.metrics import structural_similarity
 
         if min(self.frames[0].size) < _SSIM_WINDOW:
@@ -85,7 +85,7 @@ def drawing(width: int, height: int) -> Image.Image:
 
 
 def _grid(arrays: np.ndarray) -> Image.Image:
-    """Of (pictures, height, width, channels), with values from 0 to 1."""
+    """`arrays` is (pictures, height, width, channels), with values from 0 to 1."""
     from diffusers.utils import numpy_to_pil
 
     if not np.isfinite(arrays).all():

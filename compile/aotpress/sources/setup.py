@@ -30,7 +30,7 @@ _DTYPES = ("float32", "bfloat16", "float16")
 class SetupSource:
     config: Config
     commit: str | None
-    """Of `model`, if that is among the downloads."""
+    """The commit of `model`, if that is among the downloads."""
 
     @staticmethod
     def check(config: Config, downloader: Downloader) -> None:

@@ -19,9 +19,9 @@ _PROMPT = "A lighthouse on a basalt cliff at dawn, with gulls in the mist"
 _BATCHES = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
 _USUAL_LATENT_SIDE = 128
 _MOST_STEPS = 50
-"""Of a sample. A build makes two, and some pipelines take 1,000 steps by default."""
+"""The most steps that a sample takes. A build makes two, and some pipelines take 1,000 steps by default."""
 _LARGE_GB = 36
-"""Of weights. With more, a ZeroGPU of size large leaves too little room for the gate."""
+"""With more weights than this, a ZeroGPU of size large leaves too little room for the gate."""
 _HEAD = """\
 # Build it with `aotpress build {name}.toml`.
 # Sizes that differ between the examples become dynamic, from the smallest to the largest.

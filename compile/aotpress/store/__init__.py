@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ..environment import is_set
 from ..hub.links import is_folder
-from .base import PackageId, Snapshot, Store
+from .base import Listing, PackageId, Store
 from .folder import FolderStore
 
-__all__ = ["Location", "PackageId", "Snapshot", "Store", "open_store"]
+__all__ = ["Listing", "Location", "PackageId", "Store", "open_store"]
 
 Location = str | os.PathLike[str]
 

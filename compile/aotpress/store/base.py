@@ -34,7 +34,7 @@ SELF_TEST = "_self_test"
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Listing:
     """A store's packages at one moment."""
 
     packages: Mapping[PackageId, list[str]]
@@ -47,7 +47,7 @@ class Snapshot:
     """Paths of the files in the metadata folders."""
     visibility: Visibility = "public"
     sha256: Callable[[str], str | None] = lambda _: None
-    """Of a file, if that is known without a download. Raises DamagedError if there is no such file."""
+    """A file's SHA-256, if that is known without a download. Raises DamagedError if it is missing."""
     blob_ids: Mapping[str, str] = field(default_factory=dict)
     """Git's hash of each file, where the listing has it."""
 
@@ -76,7 +76,7 @@ class Snapshot:
 
 class Store(Protocol):
     private: bool
-    """Whether it was asked to be private. A snapshot says whether it is."""
+    """Whether it was asked to be private. A listing says whether it is."""
 
     @property
     def address(self) -> str:
@@ -85,14 +85,14 @@ class Store(Protocol):
     @property
     def url(self) -> str | None: ...
 
-    def snapshot(self, revision: str | None = None) -> Snapshot | None:
+    def listing(self, revision: str | None = None) -> Listing | None:
         """None if the store does not exist yet. One that cannot be reached raises StoreError."""
 
     def visibility(self) -> Visibility | None:
         """Without its listing. None if the Hub knows no such repo, which it also says of a private one."""
 
-    def fallback(self, revision: str | None) -> Snapshot | None:
-        """The snapshot that was last kept, without asking the store."""
+    def fallback(self, revision: str | None) -> Listing | None:
+        """The listing that was last kept, without asking the store."""
 
     def check_writable(self) -> None:
         """Raise StoreError if `publish` would be refused. Changes nothing."""

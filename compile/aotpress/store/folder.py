@@ -16,8 +16,8 @@ from ..format import manifest
 from ..format.manifest import Manifest
 from . import card
 from .base import (
+    Listing,
     PackageId,
-    Snapshot,
     Visibility,
     failure_log,
     metadata_files_in,
@@ -45,7 +45,7 @@ class FolderStore:
     def url(self) -> None:
         return None
 
-    def snapshot(self, revision: str | None = None) -> Snapshot | None:
+    def listing(self, revision: str | None = None) -> Listing | None:
         if revision is not None:
             raise StoreError(f"{self} is a folder, which has no revision {revision!r}. Leave `revision` out.")
         try:
@@ -58,7 +58,7 @@ class FolderStore:
             ) from error
         folders = [path for name in names for path in self._inside(name)]
         files = [*folders, *(path for folder in folders for path in self._inside(folder))]
-        return Snapshot(
+        return Listing(
             packages_in(files), self._fetch, metadata_files=metadata_files_in(files), sha256=self._sha256
         )
 

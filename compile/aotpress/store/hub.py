@@ -17,11 +17,11 @@ from ..events import redact
 from ..format import manifest
 from ..format.manifest import Manifest, digest
 from ..hub import client, requests
-from ..hub.links import folder_hint, parse_repo
+from ..hub.links import folder_cure, parse_repo
 from . import card
 from .base import (
+    Listing,
     PackageId,
-    Snapshot,
     Visibility,
     failure_log,
     metadata_files_in,
@@ -42,7 +42,7 @@ class HubStore:
             raise ConfigError(
                 f"{redact(location)!r} is neither a Hub repo nor a folder. Write a dataset repo as "
                 "owner/name, a model repo as models/owner/name, and start a folder with ./ or /."
-                + folder_hint(location)
+                + folder_cure(location)
             )
         self.private = private
         self._repo = repo.id
@@ -62,17 +62,17 @@ class HubStore:
     def url(self) -> str:
         return f"{self._api.endpoint}/{'datasets/' * (self._kind == 'dataset')}{self._repo}"
 
-    def snapshot(self, revision: str | None = None) -> Snapshot | None:
+    def listing(self, revision: str | None = None) -> Listing | None:
         info = self._call("read", partial(self._head, revision or self._revision))
-        return self._snapshot(info, revision) if info else None
+        return self._listing(info, revision) if info else None
 
     def visibility(self) -> Visibility | None:
         info = self._call("read", partial(self._head, expand=["private", "gated"]))
         return _visibility(info) if info else None
 
-    def fallback(self, revision: str | None) -> Snapshot | None:
+    def fallback(self, revision: str | None) -> Listing | None:
         try:
-            return FolderStore(self._cache / "snapshots" / self._pointer(revision).read_text()).snapshot()
+            return FolderStore(self._cache / "snapshots" / self._pointer(revision).read_text()).listing()
         except OSError:
             return None
 
@@ -92,7 +92,7 @@ class HubStore:
             )
         if not self._has_token():
             raise StoreError(
-                f"Publishing to {self} needs write access, and there is no token. {requests.TOKEN_HINT}"
+                f"Publishing to {self} needs write access, and there is no token. {requests.TOKEN_CURE}"
             )
         if not self._call("write to", exists):
             self._require_right_to_create()
@@ -178,7 +178,7 @@ class HubStore:
             why = f"the token is {account['name']}'s, who is no member of {owner}. Check the name"
         else:
             return
-        raise StoreError(f"Cannot create the {self._kind} repo {self._repo}: {why}. {requests.TOKEN_HINT}")
+        raise StoreError(f"Cannot create the {self._kind} repo {self._repo}: {why}. {requests.TOKEN_CURE}")
 
     def _head(self, revision: str | None = None, expand: list[Any] | None = None) -> Any:
         try:
@@ -189,9 +189,9 @@ class HubStore:
                 return None
             raise
 
-    def _snapshot(self, info: Any, revision: str | None) -> Snapshot:
+    def _listing(self, info: Any, revision: str | None) -> Listing:
         files, save_as_fallback = _files(info), partial(self._save_as_fallback, revision, info.sha)
-        return Snapshot(
+        return Listing(
             packages_in(files),
             partial(self._fetch, info.sha, files),
             save_as_fallback,
@@ -202,7 +202,7 @@ class HubStore:
         )
 
     def _require_privacy(self) -> None:
-        if self.private and (found := self.snapshot()) and found.visibility != "private":
+        if self.private and (found := self.listing()) and found.visibility != "private":
             raise StoreError(
                 f"{self} is public, and a private repo was asked for. "
                 "Make it private in its settings, or choose another destination."
@@ -222,7 +222,7 @@ class HubStore:
         ours = (f"{built.folder}/", *[f"package/{built.stock_variant}/"] * bool(built.stock))
         outdated = [path for path in files if path.startswith(ours) and path not in new]
         outdated += {failure_log(built.name, built.environment.variant)} & set(files)
-        if not outdated and new.keys() <= set(files) and _holds(self._snapshot(head, None), built):
+        if not outdated and new.keys() <= set(files) and _holds(self._listing(head, None), built):
             return self._url(head.sha)  # an earlier attempt landed, whatever its reply said
 
         text = fetch(card.FILE).read_bytes() if card.FILE in files else None
@@ -295,9 +295,9 @@ def _is_stock_block(path: str, stock_variant: str) -> bool:
     return path.partition(".")[2] == f"{stock_variant}/package.pt2"
 
 
-def _holds(snapshot: Snapshot, built: Manifest) -> bool:
+def _holds(listing: Listing, built: Manifest) -> bool:
     try:
-        theirs = snapshot.complete_manifest(built.name, built.environment.variant)
+        theirs = listing.complete_manifest(built.name, built.environment.variant)
     except DamagedError:
         return False
     return theirs is not None and theirs.model_dump_json() == built.model_dump_json()

@@ -42,11 +42,11 @@ class Current(NamedTuple):
     trace: Trace
     snapshot: Snapshot
 
-    def factors(self, call: Call) -> tuple[float, ...] | None:
-        return self.trace.factors(self.snapshot, call)
+    def scalar_inputs(self, call: Call) -> tuple[float, ...] | None:
+        return self.trace.scalar_inputs(self.snapshot, call)
 
     def holds(self, call: Call) -> bool:
-        return self.snapshot.is_unchanged() and self.factors(call) is not None
+        return self.snapshot.is_unchanged() and self.scalar_inputs(call) is not None
 
     def unmet(self, call: Call) -> str | None:
         """What the trace has assumed about the arguments, and is not true of these."""
@@ -84,7 +84,7 @@ class Tracer:
     def __init__(self, signature: Signature, device: str, takes_factors: bool = True) -> None:
         self._signature = signature
         self._device = device
-        self._factors = None if takes_factors else ()
+        self._scalar_inputs = None if takes_factors else ()
         self._key = signature.model_dump_json(), device, takes_factors
         self._times: deque[float] = deque(maxlen=_MAX_TRACES)
         self._traced: WeakSet[nn.Module] = WeakSet()
@@ -104,7 +104,7 @@ class Tracer:
         def make(at: Mapping[str, int]) -> Trace:
             if expected:
                 return trace(subject, at, expected.options, expected)
-            return first_trace(subject, at, self._factors)
+            return first_trace(subject, at, self._scalar_inputs)
 
         with tracing_lock:
             found = _found(kind, subject, sizes, watch) or self._at(usual_sizes, kind, subject, make, watch)
@@ -183,7 +183,7 @@ def _found(kind: Hashable, subject: Subject, sizes: Mapping[str, int], watch: Wa
         return each.raised_in in (None, os.getpid()) and each.holds_at(sizes)
 
     for found, its_kind in list(watch.snapshots.items()):
-        if its_kind == kind and applies(found.trace) and found.factors(subject.call) is not None:
+        if its_kind == kind and applies(found.trace) and found.scalar_inputs(subject.call) is not None:
             watch.keep(found, kind)
             return found
     for each in list(known := _known(kind)):
@@ -199,4 +199,4 @@ def _current(made: Trace, subject: Subject) -> Current | None:
     if not (values := made.reads.values(subject.module)):
         return None
     found = Current(made, Snapshot(made.reads.steps, values, made.reads.repeated))
-    return None if found.factors(subject.call) is None else found
+    return None if found.scalar_inputs(subject.call) is None else found

@@ -27,7 +27,7 @@ from .isolation import isolated, leaving_modes_as_they_are
 from .operations.fakes import Fakes, Unread, address
 from .operations.log import OperationLog
 from .operations.results import Placement, placements
-from .operations.scalar_inputs import FactorLog
+from .operations.scalar_inputs import ScalarInputLog
 from .operations.sizes import Sizes
 from .reads.arguments import ArgumentLog, Assumption
 from .reads.log import ReadLog
@@ -57,7 +57,7 @@ class Subject:
     signature: Signature
     device: str
     layouts: Mapping[str, Layout] | None = None
-    """Of the arguments that are not contiguous. With None, the weights count as contiguous too."""
+    """The layouts of the arguments that are not contiguous. With None, weights count as contiguous."""
 
 
 def stride_axis(path: str, dim: int) -> str:
@@ -100,12 +100,12 @@ class Trace:
     def holds_at(self, sizes: Mapping[str, int]) -> bool:
         return all_hold(self.conditions, sizes)
 
-    def factors(self, snapshot: Snapshot, call: Call) -> tuple[float, ...] | None:
+    def scalar_inputs(self, snapshot: Snapshot, call: Call) -> tuple[float, ...] | None:
         """The numbers that a graph takes as inputs now. None if the code would take another path."""
         if (found := snapshot.numbers()) is None:
             return None
         found.update(call.scalars.items())
-        return self.variables.factors_for(found)
+        return self.variables.scalar_inputs_for(found)
 
     def operations(self, inputs: Sequence[int]) -> Operations:
         return Operations(
@@ -120,13 +120,18 @@ class Trace:
         )
 
 
-def first_trace(subject: Subject, sizes: Mapping[str, int], factors: tuple[int, ...] | None = None) -> Trace:
+def first_trace(
+    subject: Subject, sizes: Mapping[str, int], scalar_inputs: tuple[int, ...] | None = None
+) -> Trace:
     """As eager runs, or else as export does: libraries then leave out their caches and checks on values."""
     traces = []
     for compiling in (False, True):
         for autograd in (False, True):
             options = TraceOptions(
-                compiling=compiling, autograd=autograd, positional=subject.call.positional, factors=factors
+                compiling=compiling,
+                autograd=autograd,
+                positional=subject.call.positional,
+                factors=scalar_inputs,
             )
             found = trace(subject, sizes, options)
             if not (found.failure or "").startswith(_NEEDS_AUTOGRAD):
@@ -159,18 +164,18 @@ def _trace(
 ) -> Trace:
     module, call, signature = without_lora(subject.module), subject.call, subject.signature
     symbols, log, arguments, read = Sizes(sizes), ReadLog(module), ArgumentLog(), set[str]()
-    factors, layer_calls = FactorLog(options.factors, log.values, call.scalars), list[LayerCall]()
+    scalar_inputs, layer_calls = ScalarInputLog(options.factors, log.values, call.scalars), list[LayerCall]()
     error: BaseException | None = None
     placed, may_copy = tuple[Placement, ...](), False
     for path in signature.factors:
         if type(call.scalars.get(path)) in NUMBERS:
             log.variables.add(call.at(path), path)
 
-    def on_factor(number: float) -> Tensor | None:
-        if not factors.takes(number):
+    def on_scalar(number: float) -> Tensor | None:
+        if not scalar_inputs.takes(number):
             return None
-        log.variables.take_as_factor(number)
-        name = f"factor {len(factors.numbers)}"
+        log.variables.take_as_input(number)
+        name = f"factor {len(scalar_inputs.numbers)}"
         operations.name(tensor := fakes.make(name, (), torch.float32, subject.device), name)
         return tensor
 
@@ -180,7 +185,7 @@ def _trace(
     with DeferredSignals() as signals, isolated(options):
         recorder = Recorder(log, arguments, signals, on_linear)
         with_strides = subject.layouts is not None
-        fakes = Fakes(symbols, subject.device, log, arguments, on_factor, options.autograd, with_strides)
+        fakes = Fakes(symbols, subject.device, log, arguments, on_scalar, options.autograd, with_strides)
         operations = OperationLog(fakes, symbols, expected.checksums if expected else None)
         tensors = {path: _argument(path, subject, fakes, symbols) for path in signature.tensors}
         for path, tensor in tensors.items():
@@ -212,11 +217,11 @@ def _trace(
     is_final = error is None or isinstance(error, Refusal | GuardOnDataDependentSymNode)
     return Trace(
         reads=Reads(log.steps[:count], log.values[:count], free, watched),
-        variables=replace(variables, factors=()) if error else variables,
+        variables=replace(variables, scalar_inputs=()) if error else variables,
         assumptions=tuple(arguments.assumptions.values()),
         sizes=sizes,
         conditions=symbols.conditions(),
-        options=options.model_copy(update={"factors": tuple(factors.indices)}),
+        options=options.model_copy(update={"factors": tuple(scalar_inputs.indices)}),
         failure=_explained(error) if error else None,
         raised_in=None if is_final else os.getpid(),
         was_disturbed=isinstance(error, ConcurrentChange),

@@ -12,10 +12,10 @@ from ..environment import expected
 from ..errors import ConfigError, RefusedError
 from ..hub import requests
 from ..selftest import SelfTest
-from ..store import Snapshot, Store
+from ..store import Listing, Store
 from .auth.access import Caller
 from .preloader import Preloader
-from .runs.history import History
+from .runs.history import RunHistory
 from .runs.job_watch import JobWatch
 from .runs.jobs_plan import JobsPlan
 from .runs.manager import RunManager
@@ -31,7 +31,7 @@ class AppService:
     def __init__(self, store: Store, executor: Executor) -> None:
         self.cache = StoreCache(store)
         self.visibility = VisibilityWatch(store)
-        self.history = History(store)
+        self.history = RunHistory(store)
         self.preloader = Preloader(self.cache.shipped.values())
         self.runs = RunManager(self.cache, self.history, self.preloader, executor)
         self.jobs = JobWatch(store, self.history, self.runs)
@@ -48,7 +48,7 @@ class AppService:
 
     def plan_jobs(self, options: Options) -> JobsPlan:
         jobs.require_repo(self.cache.store)
-        return JobsPlan.of(self._configs(options), options, self.cache.stored.snapshot, self.jobs.prices)
+        return JobsPlan.of(self._configs(options), options, self.cache.stored.listing, self.jobs.prices)
 
     def start_jobs(self, caller: Caller, options: Options, confirmed: str | None = None) -> None:
         """`confirmed` is the id of the plan that the caller has seen. Then no other Job is submitted."""
@@ -79,7 +79,7 @@ class AppService:
 
     def delete_package(self, caller: Caller, name: str, variant: str) -> None:
         caller.require_maintainer()
-        if not ((snapshot := self.cache.stored.snapshot) and (name, variant) in snapshot.packages):
+        if not ((listing := self.cache.stored.listing) and (name, variant) in listing.packages):
             raise ConfigError(f"{self.cache.store} has no package {name}/{variant}.")
         with requests.on_rate_limit(None):
             self.cache.store.remove((name, variant))
@@ -146,8 +146,8 @@ class AppService:
             "log": [str(event) for event in run.tail if details and event.kind != "origin"],
         }
 
-    def _catch_up(self, snapshot: Snapshot | None) -> None:
-        self.history.read(snapshot)
+    def _catch_up(self, listing: Listing | None) -> None:
+        self.history.read(listing)
         if not self.cache.is_unreadable:  # or the run's added configs would seem to be gone
             self.runs.restore()
         self.jobs.look_soon()

@@ -23,7 +23,7 @@ _SCRATCH_BYTES = 2e9
 class Finding:
     topic: str
     detail: str
-    hint: str | None = None
+    cure: str | None = None
     """None when all is well."""
 
 
@@ -46,8 +46,8 @@ def check_store(store: Store) -> Finding:
 
 def require_machine(environment: Environment) -> None:
     for finding in check_machine(environment):
-        if finding.hint:
-            raise SetupError(f"{finding.detail}. {finding.hint}")
+        if finding.cure:
+            raise SetupError(f"{finding.detail}. {finding.cure}")
 
 
 def _compiler() -> Finding:
@@ -57,16 +57,16 @@ def _compiler() -> Finding:
             [compiler, "--version"], capture_output=True, text=True, check=True, timeout=60
         )
     except (OSError, subprocess.SubprocessError):
-        hint = "Install one (`apt install g++`), or set CXX to its path."
-        return Finding("compiler", f"There is no working C++ compiler named {compiler}", hint)
+        cure = "Install one (`apt install g++`), or set CXX to its path."
+        return Finding("compiler", f"There is no working C++ compiler named {compiler}", cure)
     return Finding("compiler", version.stdout.partition("\n")[0])
 
 
 def _cuda_headers(environment: Environment) -> Finding:
     if has_cuda_headers(home := cuda_home(environment)):
         return Finding("CUDA headers", str(home))
-    hint = "Install the CUDA toolkit or use a CUDA devel image, and point CUDA_HOME at it."
-    return Finding("CUDA headers", f"There are no CUDA headers in {home}", hint)
+    cure = "Install the CUDA toolkit or use a CUDA devel image, and point CUDA_HOME at it."
+    return Finding("CUDA headers", f"There are no CUDA headers in {home}", cure)
 
 
 def _python_headers() -> Finding:

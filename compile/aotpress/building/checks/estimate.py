@@ -18,23 +18,23 @@ Account = Literal["anonymous", "free", "pro"]
 CAPS: dict[Account, int] = {"anonymous": 120, "free": 300, "pro": 2400}
 """The most quota that one call can get, in seconds."""
 
-NO_TOKEN_HINT = (
+NO_TOKEN_CURE = (
     "Sign in to the Hub and open the Space from its page there, or give the API's client a `token`."
 )
 
 _QUOTA_FACTORS = {"large": 1.5, "xlarge": 2}
 _MARGIN = 1.25
 _START_SECONDS = 10
-"""Of the worker, before the build's clock runs."""
+"""The time that a worker takes to start, before the build's clock runs."""
 _LEAST_SHARE = 2 / 3
-"""Of a time that a config or a caller states, which has room for a slower card."""
+"""The share that a build needs of a stated time, since that has room for a slower card."""
 _AUTOTUNE_FACTOR = 4
 
 
 @dataclass(frozen=True)
 class Estimate:
     size: str
-    """Of the ZeroGPU."""
+    """The size of the ZeroGPU."""
     seconds: int
     least: int
     """Without the margin."""

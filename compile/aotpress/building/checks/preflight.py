@@ -17,7 +17,7 @@ from ...events import Log
 from ...format.manifest import BuildKey
 from ...precision import schemes
 from . import doctor
-from .estimate import CAPS, NO_TOKEN_HINT, Account, Estimate
+from .estimate import CAPS, NO_TOKEN_CURE, Account, Estimate
 
 if TYPE_CHECKING:
     from ...config import Config
@@ -31,7 +31,7 @@ _WORKING_BYTES = 2e9
 
 @dataclass(frozen=True)
 class Requirements:
-    """Of a config's model, as far as they are known. Sizes are in bytes."""
+    """What a config's model needs, as far as that is known. Sizes are in bytes."""
 
     dtype: str | None = None
     weights: float = 0
@@ -52,7 +52,7 @@ class Machine:
     name: str
     environment: Environment
     memory: float = math.inf
-    """Of the device that it compiles for."""
+    """The memory of the device that it compiles for."""
     disk: float = math.inf
     account: Account | None = None
     """On ZeroGPU."""
@@ -181,8 +181,8 @@ def _room(config: Config, machine: Machine, needs: Requirements) -> None:
 def _time(config: Config, build_key: BuildKey, account: Account, time: Estimate) -> None:
     if (least := time.quota(time.least)) <= CAPS[account]:
         return
-    who, hint = {
-        "anonymous": ("a request without a ZeroGPU token", NO_TOKEN_HINT),
+    who, cure = {
+        "anonymous": ("a request without a ZeroGPU token", NO_TOKEN_CURE),
         "free": ("a free account", "Have a maintainer with a PRO account start it."),
         "pro": (
             "any account",
@@ -191,6 +191,6 @@ def _time(config: Config, build_key: BuildKey, account: Account, time: Estimate)
     }[account]
     raise SetupError(
         f"{config.name} needs at least {least} s of ZeroGPU quota in one call, and {who} gets "
-        f"{CAPS[account]} s at most. {hint} Or lower `seconds` under [gpu] if that is too high, "
+        f"{CAPS[account]} s at most. {cure} Or lower `seconds` under [gpu] if that is too high, "
         f"or {_AS_A_JOB}"
     )

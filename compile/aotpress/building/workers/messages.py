@@ -33,7 +33,7 @@ class Finished(Generic[T]):
 
 @dataclass(frozen=True)
 class Failed:
-    """Of a ZeroGPU worker's exception only the class name would arrive, so it travels as data."""
+    """An exception as data, since ZeroGPU would pass on only the name of its class."""
 
     cause: str
 

@@ -14,7 +14,7 @@ import spaces
 import torch
 
 from ...errors import BuildError, GpuRefusedError, TokenExpiredError, TooLongError
-from ..checks.estimate import NO_TOKEN_HINT
+from ..checks.estimate import NO_TOKEN_CURE
 from .messages import Failed, Finished, Message, Started, Task, stream
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ _REFUSALS = {
     ),
     "Space app has reached its GPU limit": (
         GpuRefusedError,
-        f"The request had no ZeroGPU token, and the quota for those is used up. {NO_TOKEN_HINT}",
+        f"The request had no ZeroGPU token, and the quota for those is used up. {NO_TOKEN_CURE}",
     ),
     "too many ZeroGPU credits": (
         GpuRefusedError,

@@ -152,8 +152,10 @@ def capture(
     `parts` are those of the targets that stand in for a module around them.
     """
     found = Capture()
-    recorders = {module: _Recorder(module, path, found, path in parts) for path, module in targets.items()}
-    with forwards_replaced(recorders), torch.no_grad():
+    forwards = {
+        module: _CapturingForward(module, path, found, path in parts) for path, module in targets.items()
+    }
+    with forwards_replaced(forwards), torch.no_grad():
         for index, example in enumerate(examples):
             found.seen.append(set())
             found.awaited = like.seen[index] if like else None
@@ -161,9 +163,9 @@ def capture(
                 example()
     # Modules that short runs never reach, such as a second expert, share the graphs of identical ones.
     called = found.paths
-    for path, recorder in zip(targets, recorders.values(), strict=True):
+    for path, forward in zip(targets, forwards.values(), strict=True):
         for group in found.groups.values() if path not in called else ():
-            if (group.fingerprint, group.code) == _digests(recorder.structure):
+            if (group.fingerprint, group.code) == _digests(forward.structure):
                 group.paths[path] = None
     return found
 
@@ -181,7 +183,7 @@ def first_call(module: nn.Module, example: Example) -> tuple[tuple[Any, ...], di
     return calls[0]
 
 
-class _Recorder(ForwardWrapper):
+class _CapturingForward(ForwardWrapper):
     """It replaces `forward` as the guard will, and so gets exactly the calls that the guard will get."""
 
     def __init__(self, module: nn.Module, path: str, found: Capture, is_part: bool) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from torch import nn
 
 from ...config import Axis, Config
-from ...format.paths import contains
+from ...paths import contains
 from .calls import CallGroup, Capture
 
 
 def largest_parts(modules: Mapping[str, nn.Module], paths: Iterable[str]) -> dict[str, nn.Module]:
-    """Of the modules at `paths`. A part has several layers, since one layer alone gains nothing."""
+    """The parts of the modules at `paths`. Each has several layers, since one alone gains nothing."""
     found: dict[str, nn.Module] = {}
     for path in paths:
         found |= blocks_of(modules, path) or dict(_children(path, modules[path]))
@@ -34,7 +34,7 @@ def axes_of_part(group: CallGroup, config: Config, traced: Capture) -> dict[str,
 
 
 def blocks_of(modules: Mapping[str, nn.Module], path: str) -> dict[str, nn.Module]:
-    """Of a whole component, those in its outermost lists. What else it has takes little of a step's time."""
+    """The modules in a whole component's outermost lists. The rest takes little of a step's time."""
     if any(contains(other, path) for other in modules):
         return {}
     component = modules[path]

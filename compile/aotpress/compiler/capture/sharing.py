@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...core.calls.call import describe_tensor
 from .calls import CallGroup, CapturedCall
-from .summary import Behaviour, unread_arguments
+from .summary import TraceSummary, unread_arguments
 
 _MAX_SAMPLED = 8
 
@@ -44,15 +44,15 @@ def _kind(group: CallGroup, device: str) -> Hashable:
         group.unread,
         call.signature(group.unread).masked(call.constants),
         frozenset((path, each.dtype, each.device, each.ndim) for path, each in call.tensors.items()),
-        tuple(map(describe_tensor, Behaviour.of(module, call, device).uses)),
+        tuple(map(describe_tensor, TraceSummary.of(module, call, device).uses)),
     )
 
 
 def _agree(a: CallGroup, b: CallGroup, device: str) -> bool:
     for record in (*_sampled(a), *_sampled(b)):
         first, second = (
-            Behaviour.of(each.records[0].module, record.call, device, a.unread) for each in (a, b)
+            TraceSummary.of(each.records[0].module, record.call, device, a.unread) for each in (a, b)
         )
-        if first.trace.failure or first.outline() != second.outline():
+        if first.trace.failure or first.sharing_key() != second.sharing_key():
             return False
     return True

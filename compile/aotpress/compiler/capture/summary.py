@@ -20,29 +20,29 @@ from ...tracing.weights import Weights
 
 
 @dataclass(frozen=True)
-class Behaviour:
-    """Of one module on one call."""
+class TraceSummary:
+    """A trace of one module on one call, with the weights, layers and numbers that it used."""
 
     trace: Trace
     uses: list[Tensor]
     """The weight of each use."""
     layers: list[nn.Linear]
     """One for each call of a linear layer."""
-    factors: tuple[float, ...]
+    scalar_inputs: tuple[float, ...]
 
     @classmethod
-    def of(cls, module: nn.Module, call: Call, device: str, unread: Collection[str] = ()) -> Behaviour:
+    def of(cls, module: nn.Module, call: Call, device: str, unread: Collection[str] = ()) -> TraceSummary:
         return cls.at(module, call, device, call.signature(unread), {})
 
     @classmethod
     def at(
         cls, module: nn.Module, call: Call, device: str, signature: Signature, sizes: Mapping[str, int]
-    ) -> Behaviour:
+    ) -> TraceSummary:
         with torch.no_grad(), autocast(call.autocast):
             found = Tracer(signature, device).current(module, call, sizes, sizes, None, Watch())
         trace, values = found.trace, found.snapshot.values
         layers = [values[each.read] for each in trace.layer_calls]
-        return cls(trace, [values[read] for read in trace.uses], layers, found.factors(call) or ())
+        return cls(trace, [values[read] for read in trace.uses], layers, found.scalar_inputs(call) or ())
 
     def weights(self) -> dict[str, Tensor]:
         """Each once, by path, in the order of their first use. Raises BuildError if the trace failed."""
@@ -54,7 +54,7 @@ class Behaviour:
             found[f"{path} ({len(found)})" if path in found else path] = tensor
         return found
 
-    def outline(self) -> object:
+    def sharing_key(self) -> object:
         """Equal where one graph serves both."""
         layout = Weights({str(index): each for index, each in enumerate(self.uses)}).layout
         return self.trace.failure or (self.trace.digest, layout, [each.device for each in self.uses])
@@ -62,13 +62,13 @@ class Behaviour:
 
 def unread_arguments(module: nn.Module, call: Call, device: str) -> set[str]:
     """The tensors, numbers and strings of which the code sees only that they are not None."""
-    whole = Behaviour.of(module, call, device).trace
+    whole = TraceSummary.of(module, call, device).trace
     if whole.failure:
         return set()
     tensors = call.tensors.keys() - whole.arguments_read
     scalars = {path for path, constant in call.constants.items() if is_scalar(constant)}
     while scalars:
-        without = Behaviour.of(module, call, device, scalars).trace
+        without = TraceSummary.of(module, call, device, scalars).trace
         if not without.failure and without.digest == whole.digest:
             break
         scalars -= scalars & without.arguments_read or scalars
@@ -81,7 +81,7 @@ def recorded_operations(
     device: str,
     signature: Signature,
     weights: Mapping[str, Tensor],
-    factors: Sequence[float],
+    scalar_inputs: Sequence[float],
     sizes: Iterable[Mapping[str, int]],
 ) -> Iterator[Operations]:
     """As few as cover all of `sizes`. The first must hold, and the gate finds out if another is missing."""
@@ -90,8 +90,8 @@ def recorded_operations(
     for each in sizes:
         if any(trace.holds_at(each) for trace in traces):
             continue
-        found = Behaviour.at(module, call, device, signature, each)
-        is_alike = set(map(id, found.uses)) == indices.keys() and found.factors == tuple(factors)
+        found = TraceSummary.at(module, call, device, signature, each)
+        is_alike = set(map(id, found.uses)) == indices.keys() and found.scalar_inputs == tuple(scalar_inputs)
         if not found.trace.failure and is_alike:
             yield found.trace.operations([indices[id(tensor)] for tensor in found.uses])
         elif not traces:

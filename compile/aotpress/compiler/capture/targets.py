@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
 
 from ...config import Config, suggestion
 from ...core.modules.components import components, named_modules
-from ...errors import ConfigError
-from ...format.paths import contains, path_matches, with_wildcards
+from ...errors import ConfigError, SetupError
+from ...events import Log
+from ...lora.layers import lora_slots
+from ...paths import contains, path_matches, with_wildcards
 from .parts import blocks_of
 
 _DENOISERS = ("transformer", "unet", "prior", "controlnet")
@@ -43,6 +46,25 @@ def find_auxiliary(model: Any, config: Config) -> dict[str, nn.Module]:
         for path, module in find_targets(model, config.auxiliary).items()
         if not any(path == each or contains(path, each) or contains(each, path) for each in targets)
     }
+
+
+def lora_targets(
+    model: Any, targets: Mapping[str, nn.Module], switch: bool | None, log: Log
+) -> Collection[str]:
+    """The targets whose graphs are to serve LoRAs. `switch` is the config's `lora`."""
+    able = {name for name, each in denoisers(model).items() if hasattr(each, "load_lora_adapter")}
+    usual = (
+        path for path, each in targets.items() if able & {"", path.partition(".")[0]} or lora_slots(each)
+    )
+    wanted = set(usual if switch is None else targets if switch else ())
+    if wanted and find_spec("peft") is None:
+        if switch:
+            raise SetupError(
+                "`lora = true` needs peft, to verify the graphs. Install it: `pip install peft`."
+            )
+        log.info("peft is not installed, so the package will not serve LoRAs")
+        return ()
+    return wanted
 
 
 def find(patterns: Sequence[str], modules: dict[str, nn.Module], label: str) -> list[str]:

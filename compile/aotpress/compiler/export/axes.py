@@ -7,17 +7,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from ...config import Axis
 from ...core.calls.call import Call
 from ..shapes.dynamic import AxisError, DynamicDim, dynamic_dims, traceable, with_dependent_dims
-from .module import FixedAxisError, TracedModule
+from .module import ExportedModule, FixedAxisError
 
 
 def exported_with_axes(
-    trace: Callable[[Call, Sequence[DynamicDim]], TracedModule],
+    trace: Callable[[Call, Sequence[DynamicDim]], ExportedModule],
     calls: Sequence[Call],
     unserved: Sequence[Call],
     axes: Mapping[str, Axis],
     unread: Collection[str],
     autograd: bool,
-) -> TracedModule:
+) -> ExportedModule:
     """All the `calls` give the ranges. The code is traced along the branches that an `unserved` one takes."""
     dims = dynamic_dims(calls, axes, unread)
     declared = [each.ref for each in dims if each.declared]

@@ -32,14 +32,14 @@ from ...precision.schemes import names_for
 from ...tracing.errors import located
 from ...tracing.operations.sizes import spelt_out, written
 from ...tracing.weights import Weights
-from ..capture.summary import Behaviour
+from ..capture.summary import TraceSummary
 from ..inductor.generate import generate, without_input_checks
 from ..passes import Passes, applicable
 from ..passes.base import PassContext
 from ..passes.manager import PassManager
 from ..shapes.dynamic import AxisError, DimRef, DynamicDim
 from . import workarounds
-from .substitution import Substitution, factors_substituted
+from .substitution import Substitution, scalars_substituted
 from .value_checks import add_value_checks
 
 _Tensors = Sequence[Tensor]
@@ -49,7 +49,7 @@ class FixedAxisError(AxisError):
     """Tracing found that a declared axis can have one size only."""
 
 
-class TracedModule:
+class ExportedModule:
     """A module traced as a function of its weights and of one call's tensors."""
 
     output: Output
@@ -59,7 +59,7 @@ class TracedModule:
     """Those that the module's code uses, wherever it keeps them."""
     channels_last: tuple[str, ...]
     """The arguments that it takes in that layout."""
-    factors: tuple[float, ...]
+    scalar_inputs: tuple[float, ...]
     """The numbers that it takes as inputs, as they are now."""
 
     def __init__(
@@ -73,13 +73,13 @@ class TracedModule:
         quantized_attention: tuple[int, ...] = (),
         has_lora: bool = False,
     ) -> None:
-        behaviour = Behaviour.of(module, call, environment.device)
-        self.weights = behaviour.weights()
-        self.factors = behaviour.factors
-        self.custom_operations = tuple(sorted(behaviour.trace.custom_operations))
-        self.has_layers = bool(behaviour.layers) and type(module) is not nn.Linear
+        summary = TraceSummary.of(module, call, environment.device)
+        self.weights = summary.weights()
+        self.scalar_inputs = summary.scalar_inputs
+        self.custom_operations = tuple(sorted(summary.trace.custom_operations))
+        self.has_layers = bool(summary.layers) and type(module) is not nn.Linear
         self.with_lora = functools.partial(
-            TracedModule, module, call, dims, passes, environment, unread, quantized_attention, True
+            ExportedModule, module, call, dims, passes, environment, unread, quantized_attention, True
         )
         self.checks_values = environment.device == "cpu"
         self.call = call
@@ -90,19 +90,21 @@ class TracedModule:
         bindings, used = Structure.of(module).bindings, Weights(self.weights)
         paths = sorted(call.signature(unread).inputs)
         context = PassContext(environment, names_for(used.quantized), has_lora, quantized_attention)
-        layers = behaviour.layers * has_lora
+        layers = summary.layers * has_lora
         outside = set(map(id, used.tensors.values())) - set(map(id, bindings.tensors))
 
         carried = (path for path in call.contained() if path in paths and call.tensors[path].ndim == 5)
         self.channels_last = tuple(carried) if "channels_last" in applicable(passes, context) else ()
 
-        def function(weights: _Tensors, arguments: _Tensors, factors: _Tensors, lora: _Tensors) -> _Tensors:
+        def function(
+            weights: _Tensors, arguments: _Tensors, scalar_inputs: _Tensors, lora: _Tensors
+        ) -> _Tensors:
             given = dict(zip(map(id, used.tensors.values()), weights, strict=True))
             with (
                 bindings.replaced([given.get(id(each), each) for each in bindings.tensors]),
                 PassManager(passes, context) as manager,
                 Substitution({key: given[key] for key in outside}) if outside else nullcontext(),
-                factors_substituted(behaviour, factors, environment.device),
+                scalars_substituted(summary, scalar_inputs, environment.device),
                 lora_applied(layers, lora),
                 workarounds.EqualKeysAndValues(),
             ):
@@ -120,13 +122,15 @@ class TracedModule:
             return *tensors.values(), *flag
 
         inputs = _separate([*used.tensors.values(), *(call.tensors[path] for path in paths)])
-        count, autograd = len(used.tensors), behaviour.trace.options.autograd
+        count, autograd = len(used.tensors), summary.trace.options.autograd
         for index in map(paths.index, self.channels_last):
             inputs[count + index] = _channels_last(inputs[count + index])
         device = next((each.device for each in inputs if not each.is_cpu), "cpu")
-        factors = [torch.full((), each, dtype=torch.float32, device=device) for each in self.factors]
+        scalar_inputs = [
+            torch.full((), each, dtype=torch.float32, device=device) for each in self.scalar_inputs
+        ]
         lora, ranks = example_inputs(layers)
-        arguments = (inputs[:count], inputs[count:], factors, lora)
+        arguments = (inputs[:count], inputs[count:], scalar_inputs, lora)
         free = [
             {dim: torch.export.Dim.AUTO for name, dim in (each.ref for each in dims) if name == path}
             for path in paths
@@ -136,7 +140,7 @@ class TracedModule:
                 self._exported = torch.export.export(
                     _Function(_unrolled(function, arguments) if autograd else function),
                     arguments,
-                    dynamic_shapes=([None] * count, free, [None] * len(factors), ranks),
+                    dynamic_shapes=([None] * count, free, [None] * len(scalar_inputs), ranks),
                     strict=False,
                 )
         except GuardOnDataDependentSymNode as error:
@@ -150,7 +154,11 @@ class TracedModule:
 
         fakes = [node.meta["val"] for node in self._exported.graph.find_nodes(op="placeholder")]
         self._fakes = dict(
-            zip(paths, fakes[len(fakes) - len(paths) - len(factors) - len(lora) :][: len(paths)], strict=True)
+            zip(
+                paths,
+                fakes[len(fakes) - len(paths) - len(scalar_inputs) - len(lora) :][: len(paths)],
+                strict=True,
+            )
         )
         self._shape_env: ShapeEnv = fakes[0].fake_mode.shape_env
 
@@ -200,7 +208,7 @@ class TracedModule:
             factors=tuple(
                 path
                 for path, each in self.call.scalars.items()
-                if type(each) is float and each in self.factors
+                if type(each) is float and each in self.scalar_inputs
             ),
         )
 
@@ -306,8 +314,10 @@ class _Function(nn.Module):
         super().__init__()
         self._function = function
 
-    def forward(self, weights: _Tensors, arguments: _Tensors, factors: _Tensors, lora: _Tensors) -> _Tensors:
-        return self._function(weights, arguments, factors, lora)
+    def forward(
+        self, weights: _Tensors, arguments: _Tensors, scalar_inputs: _Tensors, lora: _Tensors
+    ) -> _Tensors:
+        return self._function(weights, arguments, scalar_inputs, lora)
 
 
 def _require_no_weights(exported: torch.export.ExportedProgram, weights: Mapping[str, Tensor]) -> None:

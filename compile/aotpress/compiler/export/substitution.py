@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from ...core.calls.scalar_inputs import factor_position, replaced
+from ...core.calls.scalar_inputs import replaced, scalar_position
 from ...errors import BuildError
-from ...tracing.operations.scalar_inputs import FactorLog
-from ..capture.summary import Behaviour
+from ...tracing.operations.scalar_inputs import ScalarInputLog
+from ..capture.summary import TraceSummary
 
 
 class Substitution(TorchFunctionMode):
@@ -31,24 +31,24 @@ class Substitution(TorchFunctionMode):
 
 
 @contextmanager
-def factors_substituted(behaviour: Behaviour, inputs: Sequence[Tensor], device: str) -> Iterator[None]:
+def scalars_substituted(summary: TraceSummary, inputs: Sequence[Tensor], device: str) -> Iterator[None]:
     """In the multiplications that its trace chose."""
-    log = FactorLog(behaviour.trace.options.factors, (), {})
-    with _Factors(log, inputs, device) if inputs else nullcontext():
+    log = ScalarInputLog(summary.trace.options.factors, (), {})
+    with _Scalars(log, inputs, device) if inputs else nullcontext():
         yield
-    if tuple(log.numbers) != behaviour.factors:
+    if tuple(log.numbers) != summary.scalar_inputs:
         raise BuildError("it multiplies by other numbers while it is exported than in eager")
 
 
-class _Factors(TorchFunctionMode):
-    def __init__(self, log: FactorLog, inputs: Sequence[Tensor], device: str) -> None:
+class _Scalars(TorchFunctionMode):
+    def __init__(self, log: ScalarInputLog, inputs: Sequence[Tensor], device: str) -> None:
         super().__init__()
         self._log = log
         self._inputs = inputs
         self._device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        position = factor_position(func, args)
+        position = scalar_position(func, args)
         is_counted = position is not None and args[1 - position].device.type == self._device
         if position is not None and is_counted and self._log.takes(args[position]):
             args = replaced(args, position, self._inputs[len(self._log.numbers) - 1])

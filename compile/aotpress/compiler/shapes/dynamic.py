@@ -13,8 +13,8 @@ from torch import Tensor
 from ...config import Axis
 from ...core.calls.call import Call
 from ...errors import BuildError
-from ...format.paths import path_matches
 from ...format.signature import Signature, all_hold, axis_name
+from ...paths import path_matches
 
 DimRef = tuple[str, int]
 """An argument's path, and one of its dimensions."""

@@ -9,7 +9,7 @@ from ...config import Axis
 from ...core.calls.call import Call
 from ...format.signature import Signature
 from ..capture.calls import CallGroup
-from ..capture.summary import Behaviour
+from ..capture.summary import TraceSummary
 from .dynamic import DynamicDim, declared_integers, dynamic_dims, traceable
 
 
@@ -58,7 +58,7 @@ def _free(groups: Sequence[CallGroup], device: str) -> set[str]:
     def sizes(each: Call) -> dict[str, int]:
         return signature.sizes(each.tensor_meta())
 
-    trace = Behaviour.at(records[0].module, call, device, signature, sizes(call)).trace
+    trace = TraceSummary.at(records[0].module, call, device, signature, sizes(call)).trace
     served = [] if trace.failure else [each for each in calls if trace.holds_at(sizes(each))]
     return {path for path in varying if len({each.tensors[path].shape for each in served}) > 1}
 

@@ -17,7 +17,7 @@ from ..attention import attention_kinds
 from .probes import Probe
 
 KERNEL_BOUND = 0.01
-"""Of the result's norm. Rounding the result to bfloat16 makes a fifth of it."""
+"""The tolerance, relative to the result's norm. Rounding the result to bfloat16 makes a fifth of it."""
 _QUERIES = 200
 _SHARPENING = 4
 

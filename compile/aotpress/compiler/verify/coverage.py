@@ -15,7 +15,7 @@ from ...core.modules.forward import forwards_replaced, original_forward
 from ...core.timing import seconds
 from ...errors import GuardError
 from ...format.graph import Graph
-from ...format.paths import contains
+from ...paths import contains
 from ..capture.calls import Example, StopExample
 from ..graphs import accepts
 

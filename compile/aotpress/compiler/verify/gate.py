@@ -48,7 +48,7 @@ class Verifier:
     folder: Path
     traced: Capture
     fresh: Capture
-    """Of the same examples, from another seed."""
+    """A capture of the same examples, from another seed."""
     bounds: Gate
     originals: Originals
     log: Log
@@ -158,7 +158,7 @@ class Verifier:
 
 
 def enforce_bounds(name: str, checks: Iterable[Check], bounds: Gate, log: Log) -> Iterator[Check]:
-    """Of the tensors of carried state, which may be dozens, the log gets the one nearest to its bound."""
+    """Carried state may have dozens of tensors, so the log gets only the one nearest to its bound."""
     for _, group in groupby(map(bounds.tightened, checks), key=attrgetter("probe")):
         of_probe = list(group)
         state = (each for each in of_probe if is_state(each.output))

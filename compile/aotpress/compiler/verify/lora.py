@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +13,8 @@ from ...core.accuracy import in_float32, without_tf32
 from ...core.calls.outputs import split_output
 from ...core.modules.forward import original_forward
 from ...format.graph import Check
-from ...lora.layers import copied, lora_slots
-from ...precision import schemes
+from ...lora.layers import copied
+from ...lora.random import add_random_loras
 from ..capture.calls import CapturedCall
 from .probes import Probe
 
@@ -24,7 +22,7 @@ _STRONG = 0.2
 _WEAK = (0.003, 0.03)
 """The norm of a LoRA over that of its weight. Rounding a merged FP8 weight keeps a tenth of the first."""
 _LOST_SHARE = 0.1
-"""Of a weak LoRA's effect, beyond what eager loses and beyond the noise of the measurement."""
+"""How much of a weak LoRA's effect may be lost, beyond eager's loss and the noise of the measurement."""
 
 
 def lora_probes(probes: Sequence[Probe]) -> Iterator[Probe]:
@@ -83,33 +81,3 @@ def _with_lora(record: CapturedCall, everywhere: int, alternate: int, strength: 
         twin, {"everywhere": (everywhere, names), "alternate": (alternate, names[::2])}, strength
     )
     return replace(record, module=twin, outputs={})
-
-
-def add_random_loras(
-    module: nn.Module, adapters: Mapping[str, tuple[int, Sequence[str]]], strength: float
-) -> None:
-    """`adapters` has the rank and the layers of each. They become the active ones."""
-    import peft
-
-    trained = [each for each in module.parameters() if each.requires_grad]
-    adapters = {name: each for name, each in adapters.items() if each[0]}
-    with warnings.catch_warnings(), torch.random.fork_rng([]):
-        warnings.simplefilter("ignore")  # about a second adapter, and about merging into quantised weights
-        for name, (rank, paths) in adapters.items():
-            config = peft.LoraConfig(
-                r=rank, lora_alpha=rank / 2, target_modules="|".join(map(re.escape, paths))
-            )
-            peft.inject_adapter_in_model(config, module, name)
-    for each in trained:  # peft has frozen them
-        each.requires_grad_()
-    for seed, (children, key) in enumerate(lora_slots(module)):
-        layer = children[key]
-        layer.set_adapter(list(adapters))
-        weight = schemes.reference(layer.weight) if schemes.is_quantized(layer.weight) else layer.weight
-        spread, generator = weight.detach().float().square().mean().sqrt(), torch.Generator(weight.device)
-        generator.manual_seed(seed)
-        for name in (each for each in adapters if each in layer.lora_A):
-            down, up = (each[name].weight.requires_grad_(False) for each in (layer.lora_A, layer.lora_B))
-            down.normal_(0, down.shape[1] ** -0.5, generator=generator)
-            up.normal_(0, (down.shape[1] / len(down)) ** 0.5, generator=generator)
-            up.mul_(spread * strength / layer.scaling[name])

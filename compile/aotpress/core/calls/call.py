@@ -20,7 +20,7 @@ from .containers import SCALARS, ArgumentState, assemble, declared_fields, items
 DEVICES = ("cuda", "cpu")
 MAX_SIZE_ARGUMENT = 2**24
 _MAX_DEPTH = 24
-"""Of containers in containers. Objects that refer to each other would have no end."""
+"""How deeply containers may nest. Objects that refer to each other would have no end."""
 _POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
 
 
@@ -40,7 +40,7 @@ class Call:
         self.size_arguments = size_arguments
         """Integers that a graph takes as the length of a tensor. Until the call runs, they are that."""
         self.classes: tuple[type, ...] = ()
-        """Of the containers. Two classes may have one name, and other methods."""
+        """The classes of the containers. Two classes may have one name, and other methods."""
         self.containers: dict[str, object] = {}
         self.tensors: dict[str, Tensor] = {}
         self.scalars: dict[str, object] = {}
@@ -135,7 +135,7 @@ class Call:
         return Call(self._bound, self.positional, {}, self.size_arguments)
 
     def state(self) -> ArgumentState:
-        """Of the caller's own containers."""
+        """What the caller's own containers hold now."""
         return ArgumentState(self._bound.arguments)
 
     def contained(self) -> list[str]:

@@ -119,7 +119,7 @@ def assemble(cls: type, items: Iterable[tuple[Any, Any]]) -> Any:
 
 
 def declared_fields(cls: type) -> list[str]:
-    """Of a dataclass or a named tuple. An instance may have further attributes."""
+    """The fields of a dataclass or a named tuple. An instance may have further attributes."""
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
     return list(getattr(cls, "_fields", ())) if issubclass(cls, tuple) else []

@@ -12,7 +12,7 @@ MULTIPLICATIONS = frozenset(("mul", "multiply", "mul_", "__mul__", "__rmul__", "
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def factor_position(func: Callable[..., Any], args: Sequence[Any]) -> int | None:
+def scalar_position(func: Callable[..., Any], args: Sequence[Any]) -> int | None:
     """Which of `args` is such a number, if a float32 tensor without dims could take its place."""
     if getattr(func, "__name__", "") not in MULTIPLICATIONS or len(args) != 2:
         return None

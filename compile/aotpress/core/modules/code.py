@@ -18,7 +18,7 @@ _DEPTH = 3
 
 
 def code_digest(classes: Collection[type], functions: Collection[FunctionType]) -> str:
-    """Of the methods of some classes, and the global functions and constants that they use."""
+    """A digest of the methods of some classes, and of the global functions and constants that they use."""
     parts = list(map(_function, functions))
     members = list(_globals_used([*functions, *_running(classes)]))
     for cls in classes:

@@ -10,8 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...compiler.passes.history import HALF_DTYPES
-
 HEAD_DIMS = (64, 128)
 
 
@@ -38,7 +36,7 @@ class Attention(NamedTuple):
         batch, heads, _, head_dim = q.shape
         return (
             q.dtype == k.dtype == v.dtype
-            and q.dtype in HALF_DTYPES
+            and q.dtype in (torch.bfloat16, torch.float16)
             and (self.scale is None or (type(self.scale) is float and self.scale > 0))
             and head_dim in HEAD_DIMS
             and k.shape == v.shape == (batch, heads, k.shape[2], head_dim)

@@ -93,7 +93,7 @@ class Candidate:
             if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *weights, *extras))):
                 raise GuardError("gradients are being recorded. Call it under `torch.no_grad()`")
             if graph.factor_count:
-                extras[:0] = _factors(found.factors(call), device)
+                extras[:0] = _scalar_inputs(found.scalar_inputs(call), device)
 
             def inputs(arguments: Iterable[Tensor]) -> list[Tensor]:
                 # Native code does not check strides. For a contiguous tensor this copies nothing.
@@ -156,7 +156,7 @@ def _assigning(run: Run, read: Collection[int]) -> Run:
     return run_and_assign
 
 
-def _factors(numbers: Iterable[float] | None, device: torch.device) -> list[Tensor]:
+def _scalar_inputs(numbers: Iterable[float] | None, device: torch.device) -> list[Tensor]:
     """Eager rounds a factor to float32 too, and one beyond its range to infinity."""
     if numbers is None:
         raise GuardError("a number that its code reads has changed during the call")

@@ -16,8 +16,8 @@ from ...environment import detect, expected, on_zerogpu
 from ...errors import StoreError, UnreachableError
 from ...format.manifest import Manifest
 from ...hub import requests
-from ...hub.links import folder_hint
-from ...store import Location, PackageId, Snapshot, Store, open_store
+from ...hub.links import folder_cure
+from ...store import Listing, Location, PackageId, Store, open_store
 from ..guard.candidate import Fetch
 from ..guard.guard import guard_of
 from ..report import Report
@@ -93,10 +93,10 @@ def search(
     patcher = Patcher(model)
     try:
         store = open_store(source, token)
-        snapshot = _snapshot(store, revision, patcher.reasons)
+        listing = _listing(store, revision, patcher.reasons)
         # Quantising changes the pictures, so it comes last: for a model that no other package serves.
         for manifest in sorted(
-            shortlist(snapshot, _runnable(snapshot, name, str(store)), patcher, wanted),
+            shortlist(listing, _runnable(listing, name, str(store)), patcher, wanted),
             key=lambda each: (
                 each.quantizes_attention,
                 bool(each.quantization),
@@ -106,42 +106,40 @@ def search(
                 not each.max_autotune,
             ),
         ):
-            patcher.add_package(manifest, _fetcher(snapshot, manifest))
+            patcher.add_package(manifest, _fetcher(listing, manifest))
         if patcher.candidates:
-            snapshot.save_as_fallback()
+            listing.save_as_fallback()
         if not patcher.has_found_any and not patcher.reasons:
-            raise StoreError(
-                f"No package in {store} is for this model. It has: {_listed(snapshot.packages)}."
-            )
+            raise StoreError(f"No package in {store} is for this model. It has: {_listed(listing.packages)}.")
     except StoreError as error:
-        patcher.reasons.append(f"{error}{folder_hint(source)}")
+        patcher.reasons.append(f"{error}{folder_cure(source)}")
     return patcher
 
 
-def _snapshot(store: Store, revision: str | None, reasons: list[str]) -> Snapshot:
+def _listing(store: Store, revision: str | None, reasons: list[str]) -> Listing:
     fallback = store.fallback(revision)
     try:
         with (
             requests.on_rate_limit(None) if fallback else nullcontext()
         ):  # a rate limit need not hold up the start
-            snapshot = store.snapshot(revision)
+            listing = store.listing(revision)
     except UnreachableError as error:
-        if (snapshot := fallback) is None:
+        if (listing := fallback) is None:
             raise
         reasons.append(f"{error} Until then, what was downloaded earlier is used.")
-    if snapshot is None:
+    if listing is None:
         raise StoreError(f"{store} does not exist, or is private. Check the name and the token.")
-    return snapshot
+    return listing
 
 
-def _runnable(snapshot: Snapshot, name: str | None, source: str) -> list[PackageId]:
+def _runnable(listing: Listing, name: str | None, source: str) -> list[PackageId]:
     """The packages that this machine can run."""
     # Both devices count, because a model is often moved to the GPU after it is loaded.
     variants = [expected().variant, *([detect("cpu").variant] if torch.cuda.is_available() else [])]
-    named = {package for package in snapshot.packages if name in (None, package[0])}
+    named = {package for package in listing.packages if name in (None, package[0])}
     if not named:
         wanted = f"package named {name!r}" if name else "packages"
-        raise StoreError(f"{source} has no {wanted}. It has: {_listed(snapshot.packages)}.")
+        raise StoreError(f"{source} has no {wanted}. It has: {_listed(listing.packages)}.")
     # ZeroGPU's main process only claims an architecture. The guard picks among them at the first real call.
     if on_zerogpu():
         variants += [
@@ -156,8 +154,8 @@ def _runnable(snapshot: Snapshot, name: str | None, source: str) -> list[Package
     return runnable
 
 
-def _fetcher(snapshot: Snapshot, manifest: Manifest) -> Fetch:
-    return lambda file: snapshot.fetch(f"{manifest.folder}/{file}")
+def _fetcher(listing: Listing, manifest: Manifest) -> Fetch:
+    return lambda file: listing.fetch(f"{manifest.folder}/{file}")
 
 
 def _listed(packages: Iterable[PackageId]) -> str:

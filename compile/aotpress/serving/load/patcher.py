@@ -16,11 +16,11 @@ from ...errors import GuardError, LoadError, SetupError, StoreError
 from ...format import structure_file
 from ...format.graph import CompiledGraph, graph_stem
 from ...format.manifest import Package, weight_marker
-from ...format.paths import contains, with_wildcards
 from ...format.signature import first_difference
 from ...lora.fusing import protect_from_fusing
 from ...lora.inputs import uncovered_adapter
 from ...lora.layers import lora_slots, without_lora
+from ...paths import contains, with_wildcards
 from ...precision.apply import quantize, require_support, require_weights
 from ...precision.schemes import Rules
 from ...tracing.cache import Watch

@@ -9,7 +9,7 @@ from ...errors import StoreError
 from ...format import structure_file
 from ...format.graph import lora_file
 from ...format.manifest import MARKER, Manifest, marker
-from ...store import PackageId, Snapshot
+from ...store import Listing, PackageId
 from .patcher import Patcher
 
 _MAX_SIMILAR = 8
@@ -17,7 +17,7 @@ _MAX_SIMILAR = 8
 
 
 def shortlist(
-    snapshot: Snapshot, packages: Sequence[PackageId], patcher: Patcher, wanted: Callable[[Manifest], bool]
+    listing: Listing, packages: Sequence[PackageId], patcher: Patcher, wanted: Callable[[Manifest], bool]
 ) -> list[Manifest]:
     """Those that may fit, and for modules that none fits, one that can say why."""
     found: dict[PackageId, Manifest] = {}
@@ -25,7 +25,7 @@ def shortlist(
     def read(some: Iterable[PackageId]) -> None:
         for package in some:
             try:
-                if manifest := snapshot.manifest(*package):
+                if manifest := listing.manifest(*package):
                     found[package] = manifest
             except StoreError as error:
                 patcher.reasons.append(str(error))
@@ -34,15 +34,15 @@ def shortlist(
         usable = (each for each in found.values() if wanted(each) and (quantizing or not each.quantization))
         return {path for each in usable for path in patcher.served_by(each)}
 
-    modules = {each: paths for each in packages if (paths := patcher.modules_for(snapshot.packages[each]))}
+    modules = {each: paths for each in packages if (paths := patcher.modules_for(listing.packages[each]))}
     may_be_format_1 = not all(
-        any(file.endswith(lora_file("")) for file in snapshot.packages[each]) for each in modules
+        any(file.endswith(lora_file("")) for file in listing.packages[each]) for each in modules
     )
     paths = set[str]().union(*modules.values())
     structures = [each for path in paths for each in patcher.structures(path, may_be_format_1)]
     entries = {each.fingerprint.digest: each.fingerprint.entries for each in structures}
     ours = {*map(marker, entries), *map(structure_file.blob_id, entries.values())}
-    markers = {each: _markers(snapshot, each) for each in modules}
+    markers = {each: _markers(listing, each) for each in modules}
     read(each for each in modules if markers[each] & ours)
     rest = [each for each in modules if not markers[each] & ours]
 
@@ -71,9 +71,9 @@ def shortlist(
     return [found[package] for package in packages if package in found and wanted(found[package])]
 
 
-def _markers(snapshot: Snapshot, package: PackageId) -> frozenset[str]:
+def _markers(listing: Listing, package: PackageId) -> frozenset[str]:
     """A package's markers. Where it has none, git's hashes of its structure files."""
-    files = snapshot.packages[package]
+    files = listing.packages[package]
     structures = ("/".join((*package, file)) for file in files if file.endswith(structure_file.SUFFIX))
     markers = frozenset(file for file in files if file.endswith(MARKER))
-    return markers or frozenset(filter(None, map(snapshot.blob_ids.get, structures)))
+    return markers or frozenset(filter(None, map(listing.blob_ids.get, structures)))

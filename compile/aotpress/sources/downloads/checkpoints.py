@@ -37,10 +37,10 @@ class Checkpoint:
     folder: Path
     commit: str | None = None
     sizes: Mapping[str, int] = field(default_factory=dict, compare=False)
-    """Of all the repo's files."""
+    """The size of each of the repo's files."""
 
     def names(self, subfolder: str) -> list[str]:
-        """Of the files in it, whether they are downloaded or not."""
+        """The names of the files in it, whether they are downloaded or not."""
         if self.commit is None:
             return [path.name for path in (self.folder / subfolder).glob("*") if path.is_file()]
         return [
@@ -65,7 +65,7 @@ class Downloader:
 
     @property
     def size(self) -> int:
-        """Of all those files, in bytes."""
+        """The size of all those files, in bytes."""
         return sum(repo.sizes[file] for repo, files in self._wanted.items() for file in files)
 
     def capacity(self) -> float:

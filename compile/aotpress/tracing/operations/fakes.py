@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...core.calls import scalar_inputs as factors
+from ...core.calls import scalar_inputs
 from ...core.calls.call import is_plain
 from ...precision.schemes import is_quantized
 from ..errors import Refusal
@@ -84,7 +84,7 @@ _ABOUT_STRIDES = frozenset(("stride", "is_contiguous", "dim_order"))
 _MAY_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
 """Whether they return a view depends on the strides."""
 
-OnFactor = Callable[[float], "Tensor | None"]
+OnScalar = Callable[[float], "Tensor | None"]
 """Gets each number that a tensor on the graph's device is multiplied by, and may give a tensor for it."""
 
 
@@ -124,7 +124,7 @@ class Fakes(TorchFunctionMode):
         device: str,
         log: ReadLog,
         arguments: ArgumentLog,
-        on_factor: OnFactor,
+        on_scalar: OnScalar,
         autograd: bool,
         with_strides: bool,
     ) -> None:
@@ -138,7 +138,7 @@ class Fakes(TorchFunctionMode):
         self._with_strides = with_strides
         self._autograd = autograd
         self._arguments = arguments
-        self._on_factor = on_factor
+        self._on_scalar = on_scalar
         self.mode = FakeTensorMode(shape_env=sizes.shape_env)
         # It halves a trace with autograd, whose sizes are fixed. Without autograd, composite operations
         # arrive whole, and the cache would forget that some of them return a view.
@@ -208,25 +208,25 @@ class Fakes(TorchFunctionMode):
             args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs or {}))
             outer, self._is_in_a_function = self._is_in_a_function, True
             try:
-                result = self._call(func, self._with_factor(func, args), kwargs, recorder)
+                result = self._call(func, self._with_scalar_input(func, args), kwargs, recorder)
             finally:
                 self._is_in_a_function = outer
             # Where eager returns the weight itself, the code may compare it or read its attributes.
             return self._log.values[self.weights[id(result)]] if id(result) in self.weights else result
 
     def claim_outputs(self, outputs: Sequence[Tensor], arguments: Any) -> None:
-        """Of an operation that came through no torch function, as those of TorchScript do."""
+        """For an operation that came through no torch function, as those of TorchScript do."""
         if not self._is_in_a_function:
             devices = map(self.device, filter(is_fake, tree_leaves(arguments)))
             device = next((each for each in devices if each != _CPU), _CPU)
             for each in outputs:
                 self._claim(each, device)
 
-    def _with_factor(self, func: Any, args: Sequence[Any]) -> Sequence[Any]:
-        position = factors.factor_position(func, args)
+    def _with_scalar_input(self, func: Any, args: Sequence[Any]) -> Sequence[Any]:
+        position = scalar_inputs.scalar_position(func, args)
         is_counted = position is not None and self.device(args[1 - position]) == self._device
-        if position is not None and is_counted and (factor := self._on_factor(args[position])) is not None:
-            return factors.replaced(args, position, factor)
+        if position is not None and is_counted and (factor := self._on_scalar(args[position])) is not None:
+            return scalar_inputs.replaced(args, position, factor)
         for each in args:
             self._log.variables.pin(each)
         return args
@@ -312,7 +312,7 @@ _requires_grad = attrgetter("requires_grad")
 
 
 def address(fake: Tensor) -> int:
-    """Of its storage."""
+    """The address of its storage."""
     with torch._C.DisableTorchFunction():
         return int(fake.untyped_storage()._cdata)
 

@@ -22,7 +22,7 @@ Holder = str | Weight | int
 
 
 class Placement(NamedTuple):
-    """Of one result. Its sizes are expressions of the axes."""
+    """Where one result lies in memory. Its sizes are expressions of the axes."""
 
     memory: Holder
     """The first tensor that has this storage, which may be the result itself."""

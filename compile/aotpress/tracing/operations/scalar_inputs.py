@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 
-class FactorLog:
+class ScalarInputLog:
     """With `wanted`, it repeats the choice of an earlier trace. `state` is what has been read so far."""
 
     def __init__(

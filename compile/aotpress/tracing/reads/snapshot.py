@@ -155,7 +155,7 @@ class Snapshot:
 
 
 class _Entries:
-    """Of mappings: the values that were under some keys, and the keys that were not there."""
+    """The values that mappings had under some keys, and the keys that they did not have."""
 
     def __init__(self) -> None:
         self.present: _Rows = []

@@ -19,7 +19,7 @@ Source = int | str
 
 _MAX_DEPTH = 8
 _MAX_TERMS = 64
-"""Of one number. A loop that keeps computing with it would make each call's check as long."""
+"""How many terms one number may have. A loop that computes with it would slow each call's check."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,23 +44,23 @@ class Term:
 
 @dataclass(frozen=True)
 class Variables:
-    """What a trace asks of the numbers that may change, and the factors that it makes of them."""
+    """What a trace asks of the numbers that may change, and the graph inputs that it makes of them."""
 
     conditions: Sequence[tuple[Term, Any]]
     """Each has to give what it gave."""
-    factors: Sequence[Term | float]
+    scalar_inputs: Sequence[Term | float]
 
     def sources(self) -> set[Source]:
-        terms = (*(term for term, _ in self.conditions), *self.factors)
+        terms = (*(term for term, _ in self.conditions), *self.scalar_inputs)
         return {source for each in terms if isinstance(each, Term) for source in each.sources()}
 
-    def factors_for(self, found: Mapping[Source, Any]) -> tuple[float, ...] | None:
+    def scalar_inputs_for(self, found: Mapping[Source, Any]) -> tuple[float, ...] | None:
         """None if the code would take another path with these numbers."""
         try:
             for term, outcome in self.conditions:
                 if not is_same(term.value(found), outcome):
                     return None
-            return tuple(each.value(found) if isinstance(each, Term) else each for each in self.factors)
+            return tuple(each.value(found) if isinstance(each, Term) else each for each in self.scalar_inputs)
         except ArithmeticError:
             return None
 
@@ -73,7 +73,7 @@ class VariableLog:
         self._ambiguous: set[int] = set()
         """The ids of the floats that may not come from their terms."""
         self._conditions: dict[Term, Any] = {}
-        self._factors: list[Term | float] = []
+        self._scalar_inputs: list[Term | float] = []
 
     def add(self, number: float, source: Source) -> None:
         self._note(number, [Term(None, (source,))])
@@ -117,8 +117,8 @@ class VariableLog:
 
         return note
 
-    def take_as_factor(self, number: float) -> None:
-        self._factors.append(self._exact(number) or number)
+    def take_as_input(self, number: float) -> None:
+        self._scalar_inputs.append(self._exact(number) or number)
 
     def result(self, count: int) -> tuple[Variables, set[int]]:
         """For a trace that keeps `count` reads. With the indices of those whose number may change."""
@@ -128,7 +128,7 @@ class VariableLog:
             if all(isinstance(each, str) or each < count for each in term.sources())
             and not self._pinned.issuperset(term.sources())
         ]
-        return Variables(conditions, self._factors), self._reads - self._pinned
+        return Variables(conditions, self._scalar_inputs), self._reads - self._pinned
 
     def _note(self, number: Any, terms: Collection[Term]) -> None:
         if terms:

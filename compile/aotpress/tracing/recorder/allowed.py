@@ -186,7 +186,7 @@ MOVING_METHODS = frozenset(("extend", "items", "keys", "values", "copy", "__iter
 KEYED_METHODS = frozenset(
     ("get", "pop", "setdefault", "insert", "__getitem__", "__setitem__", "__contains__")
 )
-"""Of their arguments, they look at the first alone."""
+"""These look at their first argument alone."""
 
 
 @cache

@@ -15,7 +15,7 @@ from .frames import home
 class Callees:
     def __init__(self, log: ReadLog) -> None:
         self.codes: set[CodeType] = set()
-        """Of the functions that are known only because a pure one names them."""
+        """The code of the functions that are known only because a pure one names them."""
         self._log = log
         self._done: set[CodeType] = set()
 

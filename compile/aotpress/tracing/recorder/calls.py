@@ -41,7 +41,7 @@ _TORCH_OPERATIONS = re.compile(r"torch\._C\._(nn|fft|linalg|special)")
 _COPYING = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
-class Outcome(NamedTuple):
+class OnResult(NamedTuple):
     """What becomes of the results of a running instruction."""
 
     is_native: bool
@@ -52,7 +52,7 @@ class Outcome(NamedTuple):
     """The `lru_cache` that is being asked."""
 
 
-PYTHON, NATIVE = Outcome(False), Outcome(True)
+PYTHON, NATIVE = OnResult(False), OnResult(True)
 
 
 class Arguments(NamedTuple):
@@ -77,7 +77,7 @@ class Calls:
         self._uses = uses
         self._log = uses.log
         self._questions = questions
-        self._special: dict[str, Callable[..., Outcome | None]] = {
+        self._special: dict[str, Callable[..., OnResult | None]] = {
             "builtins.getattr": self.attribute,
             "builtins.hasattr": self.attribute,
             "builtins.vars": lambda frame, owner: self.attribute(frame, owner, "__dict__"),
@@ -93,7 +93,7 @@ class Calls:
             "_warnings.warn": lambda frame, *args, **keywords: questions.warning(*args, **keywords),
         }
 
-    def call(self, function: Any, given: Arguments) -> Outcome:
+    def call(self, function: Any, given: Arguments) -> OnResult:
         cls, log = type(function), self._log
         if cls is FunctionType:
             return PYTHON
@@ -116,7 +116,7 @@ class Calls:
             return self._method(self._receiver(function), function.__name__, given)
         return self._function(function, given) if cls in _BUILT_IN else self._object(function, given)
 
-    def attribute(self, frame: FrameType, owner: Any, name: Any, *_: Any) -> Outcome:
+    def attribute(self, frame: FrameType, owner: Any, name: Any, *_: Any) -> OnResult:
         """A property may be native code too."""
         inherited: Any = self._uses.attribute(owner, name, frame) if isinstance(name, str) else None
         if issubclass(type(inherited), property) and steps.native_base(type(owner)).__module__[:5] != "torch":
@@ -148,7 +148,7 @@ class Calls:
         if not is_pure:
             raise Refusal(f"it hands `{name}` to code that is not followed")
 
-    def _function(self, function: Any, given: Arguments) -> Outcome:
+    def _function(self, function: Any, given: Arguments) -> OnResult:
         """A native function, or the native base of a class that is called."""
         module, name, args = str(function.__module__), function.__name__, given.positional
         if _is_operation(function):
@@ -170,13 +170,13 @@ class Calls:
             self._uses.use(*given.values)
         return NATIVE
 
-    def _operation(self, name: str, given: Arguments) -> Outcome:
+    def _operation(self, name: str, given: Arguments) -> OnResult:
         """The fake tensors' mode decides whether a multiplier is a factor."""
         kept = (each for each in given.positional if not (name in MULTIPLICATIONS and type(each) in NUMBERS))
         self._uses.use(*kept, *given.keywords.values())
         return NATIVE
 
-    def _construct(self, cls: type, given: Arguments) -> Outcome:
+    def _construct(self, cls: type, given: Arguments) -> OnResult:
         self._constructors(cls)
         if self._log.class_attribute(cls, "__del__") is not ABSENT:
             raise Refusal(f"it makes a `{cls.__name__}`, which runs code when it is collected")
@@ -190,7 +190,7 @@ class Calls:
         for name in () if cls is Tensor else ("__new__", "__init__"):
             self._log.class_attribute(cls, name)
 
-    def _method(self, receiver: Any, name: str, given: Arguments) -> Outcome:
+    def _method(self, receiver: Any, name: str, given: Arguments) -> OnResult:
         """A native method."""
         cls, args = type(receiver), given.positional
         if name == "__getattribute__":
@@ -211,7 +211,7 @@ class Calls:
             return self._data_method(receiver, name, given)
         return PYTHON
 
-    def _data_method(self, receiver: Any, name: str, given: Arguments) -> Outcome:
+    def _data_method(self, receiver: Any, name: str, given: Arguments) -> OnResult:
         uses, cls, args = self._uses, type(receiver), given.positional
         if not _is_local(cls, name):
             raise Refusal(f"it calls `{cls.__name__}.{name}`, which is not known to be pure")
@@ -246,7 +246,7 @@ class Calls:
             return (self._log.item(receiver, args[0]) is ABSENT) == (name == "pop")
         return name in allowed.READING_METHODS
 
-    def _class_method(self, cls: Any, name: str, given: Arguments) -> Outcome:
+    def _class_method(self, cls: Any, name: str, given: Arguments) -> OnResult:
         if name == "__call__":  # that of `type`, from a metaclass
             return self._construct(cls, given)
         if issubclass(cls, Tensor):
@@ -265,11 +265,11 @@ class Calls:
             raise Refusal(f"it calls `{cls.__name__}.{name}`, which is not known to be pure")
         return NATIVE
 
-    def _object(self, function: Any, given: Arguments) -> Outcome:
+    def _object(self, function: Any, given: Arguments) -> OnResult:
         """An instance of a native class that can be called."""
         cls, args = type(function), given.positional
         if cls is _lru_cache_wrapper and self._log.is_known(function):
-            return Outcome(False, self._questions.cache(function, args, given.keywords), function)
+            return OnResult(False, self._questions.cache(function, args, given.keywords), function)
         if issubclass(cls, weakref.ref):
             self._uses.use(function)
         elif (
@@ -303,12 +303,12 @@ class Calls:
             self._log.read(method, steps.field, "__self__", self._log.path(method))
         return method.__self__
 
-    def _store_attribute(self, _: FrameType, owner: Any, name: Any, *__: Any) -> Outcome:
+    def _store_attribute(self, _: FrameType, owner: Any, name: Any, *__: Any) -> OnResult:
         if isinstance(name, str):
             self._uses.store_attribute(owner, name)
         return PYTHON
 
-    def _float(self, _: FrameType, value: Any = 0.0) -> Outcome:
+    def _float(self, _: FrameType, value: Any = 0.0) -> OnResult:
         """A float comes back as it is."""
         if type(value) is not float:
             self._uses.use(value)

@@ -23,7 +23,7 @@ from ..reads.arguments import ArgumentLog
 from ..reads.log import ReadLog
 from . import allowed, frames
 from .callees import Callees
-from .calls import PYTHON, Calls, Outcome
+from .calls import PYTHON, Calls, OnResult
 from .frames import home
 from .instructions import Interpreter, instructions
 from .questions import Questions
@@ -70,7 +70,7 @@ class Recorder:
         self._calls = Calls(uses, self._questions, reflection := Reflection(uses, self._questions))
         self._interpreter = Interpreter(uses, self._calls, reflection)
         self._callees = Callees(log)
-        self._followed: dict[FrameType, Outcome] = {}
+        self._followed: dict[FrameType, OnResult] = {}
         self._skipped: tuple[FrameType, Any] | None = None
         """No frame below this one is looked at. With the cache that gets its result, if one does."""
         self._nested: set[CodeType] = set()
@@ -162,7 +162,7 @@ class Recorder:
             return self._skip(frame, caller.cache)
         return self._follow(frame) if self._is_followed(frame, caller) else None
 
-    def _is_answered(self, frame: FrameType, caller: Outcome | None) -> bool:
+    def _is_answered(self, frame: FrameType, caller: OnResult | None) -> bool:
         """Whether a read or two stand for all that the function does."""
         code = frame.f_code
         if code is _MODULE_ATTRIBUTE:
@@ -183,7 +183,7 @@ class Recorder:
             return False
         return True
 
-    def _is_followed(self, frame: FrameType, caller: Outcome | None) -> bool:
+    def _is_followed(self, frame: FrameType, caller: OnResult | None) -> bool:
         module, code = home(frame), frame.f_code
         is_known = code in self._log.functions or code in self._nested
         is_numerical = allowed.is_numerical(module) and self.uses.known_array(_arguments(frame)) is None

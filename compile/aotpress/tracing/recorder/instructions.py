@@ -20,7 +20,7 @@ from ..reads import steps
 from ..reads.steps import ABSENT, LITERALS, NUMBERS
 from ..reads.variables import ARITHMETIC, COMPARISONS, are_numbers
 from . import frames
-from .calls import NATIVE, PYTHON, Arguments, Calls, Outcome
+from .calls import NATIVE, PYTHON, Arguments, Calls, OnResult
 from .frames import home, operands
 from .reflection import Reflection
 from .uses import Uses, is_mutable
@@ -57,7 +57,7 @@ _SYMBOLS = {
 
 
 class Instruction(NamedTuple):
-    handler: Callable[[Interpreter, FrameType, Instruction], Outcome | None]
+    handler: Callable[[Interpreter, FrameType, Instruction], OnResult | None]
     name: str
     number: int
     value: Any
@@ -93,7 +93,7 @@ class Interpreter:
             self.load_cell(frame, instruction)
             raise self._log.write_to(cell, path=f"{instruction.value} in {frame.f_code.co_name}")
 
-    def load_attribute(self, frame: FrameType, instruction: Instruction) -> Outcome:
+    def load_attribute(self, frame: FrameType, instruction: Instruction) -> OnResult:
         return self._calls.attribute(frame, operands(frame, 1)[0], instruction.value)
 
     def load_from_super(self, frame: FrameType, instruction: Instruction) -> None:
@@ -108,7 +108,7 @@ class Interpreter:
             self._uses.use(*operands(frame, 2 if instruction.name == "STORE_ATTR" else 1))
         self._uses.store_attribute(owner, instruction.value)
 
-    def load_item(self, frame: FrameType, instruction: Instruction) -> Outcome:
+    def load_item(self, frame: FrameType, instruction: Instruction) -> OnResult:
         container, *key = operands(frame, 3 if instruction.name == "BINARY_SLICE" else 2)
         self._uses.subscript(container, key[0] if len(key) == 1 else tuple(key))
         return PYTHON
@@ -123,7 +123,7 @@ class Interpreter:
         elif count == 4 or type(key) is slice:
             self._uses.look(*value or [None])
 
-    def contains(self, frame: FrameType, _: Instruction) -> Outcome:
+    def contains(self, frame: FrameType, _: Instruction) -> OnResult:
         key, container = operands(frame, 2)
         if self._variables.has(key) and type(container) in (set, frozenset, list, tuple, range):
             self._uses.use(container)
@@ -137,17 +137,17 @@ class Interpreter:
             self._compare(frame, key, container, *steps.leaves([container]))
         return NATIVE
 
-    def binary(self, frame: FrameType, instruction: Instruction) -> Outcome:
+    def binary(self, frame: FrameType, instruction: Instruction) -> OnResult:
         (left, right), symbol = operands(frame, 2), instruction.value.removesuffix("=")
         if are_numbers(left, right) and symbol in ARITHMETIC:
-            return Outcome(True, self._variables.derive(ARITHMETIC[symbol], left, right))
+            return OnResult(True, self._variables.derive(ARITHMETIC[symbol], left, right))
         if symbol != instruction.value and is_mutable(type(left)):
             self._uses.require_own(left)
         is_scaling = symbol == "*" and any(issubclass(type(each), Tensor) for each in (left, right))
         self._uses.use(*(each for each in (left, right) if not (is_scaling and type(each) in NUMBERS)))
         return NATIVE
 
-    def compare(self, frame: FrameType, instruction: Instruction) -> Outcome:
+    def compare(self, frame: FrameType, instruction: Instruction) -> OnResult:
         left, right = operands(frame, 2)
         if are_numbers(left, right):
             self._variables.test(COMPARISONS[instruction.value], left, right)
@@ -161,24 +161,24 @@ class Interpreter:
             self._uses.use(left, right)
         self._reflection.compare(frame, left, right)
 
-    def truth(self, frame: FrameType, _: Instruction) -> Outcome:
+    def truth(self, frame: FrameType, _: Instruction) -> OnResult:
         if type(value := operands(frame, 1)[0]) in NUMBERS:
             self._variables.test(operator.truth, value)
         else:
             self._uses.look(value)
         return NATIVE
 
-    def iterate(self, frame: FrameType, instruction: Instruction) -> Outcome:
+    def iterate(self, frame: FrameType, instruction: Instruction) -> OnResult:
         self._uses.look(source := operands(frame, 2 if instruction.name in ("SEND", "YIELD_FROM") else 1)[0])
         if instruction.name in ("DICT_MERGE", "DICT_UPDATE") and type(source) is not dict:
             self._log.attribute(source, "keys")
         return PYTHON if type(source) is GeneratorType or instruction.name == "GET_ITER" else NATIVE
 
-    def use(self, frame: FrameType, instruction: Instruction) -> Outcome:
+    def use(self, frame: FrameType, instruction: Instruction) -> OnResult:
         self._uses.use(*operands(frame, instruction.value))
         return NATIVE
 
-    def use_keys(self, frame: FrameType, instruction: Instruction) -> Outcome:
+    def use_keys(self, frame: FrameType, instruction: Instruction) -> OnResult:
         self._uses.use(*operands(frame, 2 * instruction.value)[::2])
         return NATIVE
 
@@ -195,7 +195,7 @@ class Interpreter:
         if not hasattr(getattr(type(manager), "__enter__", None), "__code__"):
             raise Refusal(f"it enters a `{type(manager).__name__}`, which is not known to be pure")
 
-    def raise_(self, frame: FrameType, instruction: Instruction) -> Outcome:
+    def raise_(self, frame: FrameType, instruction: Instruction) -> OnResult:
         self._calls.hand_over(*operands(frame, instruction.number))
         return NATIVE
 
@@ -203,7 +203,7 @@ class Interpreter:
         """Python 3.11 takes a bound method apart here."""
         self._log.unwrap(operands(frame, instruction.number + 2)[0])
 
-    def call(self, frame: FrameType, instruction: Instruction) -> Outcome:
+    def call(self, frame: FrameType, instruction: Instruction) -> OnResult:
         has_names = instruction.name.endswith("_KW")
         count = instruction.number + has_names + (1 if instruction.name.startswith("CALL_FUNCTION") else 2)
         function, *values = operands(frame, count)
@@ -212,7 +212,7 @@ class Interpreter:
         keywords = dict(zip(names, values[split:], strict=True))
         return self._calls.call(function, Arguments(values[:split], keywords, frame))
 
-    def call_unpacked(self, frame: FrameType, instruction: Instruction) -> Outcome:
+    def call_unpacked(self, frame: FrameType, instruction: Instruction) -> OnResult:
         count = 2 + (instruction.number & 1) + (sys.version_info >= (3, 13))
         function, args, *keywords = operands(frame, count)
         self._uses.look(args)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from ...errors import StoreError
-from ...store import Snapshot
+from ...store import Listing
 from ...store.base import FAILED
 from .record import now
 
@@ -31,15 +31,15 @@ def failure_text(cause: str, log: str) -> bytes:
     )
 
 
-def failures_in(snapshot: Snapshot) -> list[Failure]:
-    paths = [path for path in map(PurePosixPath, sorted(snapshot.metadata_files)) if path.parts[0] == FAILED]
-    return sorted((_read(snapshot, path) for path in paths[:_MOST]), key=lambda each: each.when or "")[::-1]
+def failures_in(listing: Listing) -> list[Failure]:
+    paths = [path for path in map(PurePosixPath, sorted(listing.metadata_files)) if path.parts[0] == FAILED]
+    return sorted((_read(listing, path) for path in paths[:_MOST]), key=lambda each: each.when or "")[::-1]
 
 
-def _read(snapshot: Snapshot, path: PurePosixPath) -> Failure:
+def _read(listing: Listing, path: PurePosixPath) -> Failure:
     """The first release wrote no such line."""
     try:
-        text = snapshot.fetch(str(path)).read_text(encoding="utf-8", errors="replace")
+        text = listing.fetch(str(path)).read_text(encoding="utf-8", errors="replace")
     except (StoreError, OSError):
         text = ""
     found = match.groupdict() if (match := _FIRST_LINE.match(text) or _ERROR_LINE.search(text)) else {}

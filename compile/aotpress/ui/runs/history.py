@@ -13,7 +13,7 @@ from ...environment import cache_folder
 from ...errors import StoreError
 from ...format.manifest import digest
 from ...hub import requests
-from ...store import Snapshot, Store
+from ...store import Listing, Store
 from ...store.base import RUNS
 from ...store.folder import FolderStore
 from .record import RunRecord
@@ -23,7 +23,7 @@ _DELAY_SECONDS = 2
 """A run that only skips is over by then, and makes one commit."""
 
 
-class History:
+class RunHistory:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._disk = FolderStore(cache_folder() / "runs" / digest(store.address)[:16])
@@ -33,15 +33,15 @@ class History:
         self._dropped: set[str] = set()
         self._lock, self._sending = threading.Lock(), threading.Lock()
         with suppress(StoreError):
-            self._take(self._read(self._disk.snapshot()))
+            self._take(self._read(self._disk.listing()))
 
     @property
     def records(self) -> list[RunRecord]:
         """The latest first."""
         return [each for _, each in sorted(self._records.copy().items(), reverse=True)]
 
-    def read(self, snapshot: Snapshot | None) -> None:
-        self._sent |= (found := self._read(snapshot))
+    def read(self, listing: Listing | None) -> None:
+        self._sent |= (found := self._read(listing))
         self._take(found)
         self.send_soon()
 
@@ -74,7 +74,7 @@ class History:
             threading.Thread(target=send, daemon=True).start()
 
     def _unsent(self) -> dict[str, RunRecord]:
-        """Of a run that goes on, the store needs only its first record and each change of its state."""
+        """While a run goes on, the store needs only its first record and each change of its state."""
         return {
             each.id: each
             for each in self.records
@@ -97,12 +97,12 @@ class History:
         files = written | dict.fromkeys(self._dropped - written.keys())
         return {f"{RUNS}/{key}.json": content for key, content in files.items()}
 
-    def _read(self, snapshot: Snapshot | None) -> dict[str, RunRecord]:
+    def _read(self, listing: Listing | None) -> dict[str, RunRecord]:
         found = {}
-        for path in map(PurePosixPath, snapshot.metadata_files if snapshot else ()):
+        for path in map(PurePosixPath, listing.metadata_files if listing else ()):
             known = self._sent.get(path.stem)
-            if snapshot and path.parts[0] == RUNS and not (known and known.is_over):
+            if listing and path.parts[0] == RUNS and not (known and known.is_over):
                 with suppress(ValidationError, StoreError, OSError):  # another release's, or gone meanwhile
-                    record = RunRecord.model_validate_json(snapshot.fetch(str(path)).read_bytes())
+                    record = RunRecord.model_validate_json(listing.fetch(str(path)).read_bytes())
                     found[record.id] = record
         return found

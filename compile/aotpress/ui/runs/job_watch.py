@@ -13,7 +13,7 @@ from ... import jobs
 from ...errors import StoreError
 from ...store import Store
 from ...store.folder import FolderStore
-from .history import History
+from .history import RunHistory
 from .manager import RunManager
 
 _FRESH_SECONDS = 30
@@ -22,7 +22,7 @@ _PRICES_SECONDS = 3600
 
 
 class JobWatch:
-    def __init__(self, store: Store, history: History, runs: RunManager) -> None:
+    def __init__(self, store: Store, history: RunHistory, runs: RunManager) -> None:
         self.problem: str | None = None
         self.prices: dict[str, float] | None = None
         self._active: Sequence[JobInfo] = ()

@@ -12,7 +12,7 @@ from ...config import Config
 from ...errors import ConfigError, StoreError
 from ...format.manifest import digest
 from ...jobs import Job
-from ...store import Snapshot
+from ...store import Listing
 from .record import Options
 
 
@@ -29,7 +29,7 @@ class JobsPlan:
         cls,
         configs: Sequence[Config],
         options: Options,
-        snapshot: Snapshot | None,
+        listing: Listing | None,
         prices: Mapping[str, float] | None,
     ) -> JobsPlan:
         for what, chosen in (("torch version", options.torches), ("flavor", options.flavors)):
@@ -37,7 +37,7 @@ class JobsPlan:
                 raise ConfigError(f"Choose at least one {what}.")
         planned = jobs.plan(configs, options.torches, options.flavors, options.max_autotune, options.stock)
         planned = jobs.with_prices(planned, prices)
-        skipped = [job for job in planned if not options.force and _is_published(job, snapshot)]
+        skipped = [job for job in planned if not options.force and _is_published(job, listing)]
         wanted = [job for job in planned if job not in skipped]
         shown = [(job.id, job.greatest_cost) for job in wanted]
         return cls(wanted, skipped, prices is not None, digest([shown, options.model_dump()]))
@@ -47,7 +47,7 @@ class JobsPlan:
         return jobs.greatest_dollars(self.wanted)
 
 
-def _is_published(job: Job, snapshot: Snapshot | None) -> bool:
+def _is_published(job: Job, listing: Listing | None) -> bool:
     with suppress(StoreError):
-        return state_of(job.build_key, snapshot, job.environment, is_here=False).status == "published"
+        return state_of(job.build_key, listing, job.environment, is_here=False).status == "published"
     return False

@@ -22,7 +22,7 @@ from ..auth.access import Caller
 from ..preloader import Preloader
 from ..store.cache import StoreCache
 from . import work
-from .history import History
+from .history import RunHistory
 from .record import Options
 from .run import Run, this_server
 
@@ -31,7 +31,9 @@ _REFRESH_SECONDS = 3
 
 
 class RunManager:
-    def __init__(self, cache: StoreCache, history: History, preloader: Preloader, executor: Executor) -> None:
+    def __init__(
+        self, cache: StoreCache, history: RunHistory, preloader: Preloader, executor: Executor
+    ) -> None:
         self.run = Run()
         self._cache = cache
         self._history = history

@@ -24,7 +24,7 @@ from ...store.base import failure_log
 from ..preloader import Preloader
 from ..store.cache import StoreCache
 from .failures import failure_text
-from .history import History
+from .history import RunHistory
 from .run import Run
 
 
@@ -71,7 +71,7 @@ class Builds:
         """By this run, before a restart."""
         with suppress(StoreError):
             if self.run.is_restored:
-                found = state_of(config.build_key(), self.cache.store.snapshot(), expected()).manifest
+                found = state_of(config.build_key(), self.cache.store.listing(), expected()).manifest
                 return found is not None and found.created >= self.run.started
         return False
 
@@ -83,14 +83,14 @@ class Builds:
 
     def _note_in_the_store(self, result: Result) -> None:
         """Publishing removes an earlier failure's log by itself."""
-        path, snapshot = failure_log(result.name, expected().variant), self.cache.stored.snapshot
+        path, listing = failure_log(result.name, expected().variant), self.cache.stored.listing
         try:
             with requests.on_rate_limit(None):
                 if result.status == "failed":
                     self.cache.store.amend(
                         {path: failure_text(str(result.error), self.run.text(result.name))}
                     )
-                elif result.status == "skipped" and snapshot and path in snapshot.metadata_files:
+                elif result.status == "skipped" and listing and path in listing.metadata_files:
                     self.cache.store.amend({path: None})
         except StoreError as error:
             Log(result.name, self.run.add).warning(f"the store's list of failed builds is unchanged. {error}")
@@ -104,7 +104,7 @@ def self_test(run: Run, cache: StoreCache) -> Iterator[SelfTest]:
 
 class Jobs:
     def __init__(
-        self, run: Run, cache: StoreCache, found: Sequence[JobInfo], preloader: Preloader, history: History
+        self, run: Run, cache: StoreCache, found: Sequence[JobInfo], preloader: Preloader, history: RunHistory
     ) -> None:
         confirmed = {each.job for each in run.confirmed.values()}
         planned = {job.label: job for job in self._planned(run, cache) if job.id in confirmed}

@@ -50,8 +50,8 @@ def remove(cache: StoreCache, name: str) -> None:
     """Its packages stay."""
     if name in cache.shipped:
         raise ConfigError(f"{name} is a shipped config. Remove its file from the Space's `models` folder.")
-    snapshot = cache.stored.snapshot
-    if not (snapshot and _path(name) in snapshot.metadata_files):
+    listing = cache.stored.listing
+    if not (listing and _path(name) in listing.metadata_files):
         raise ConfigError(f"No config named {name!r} has been added.")
     with requests.on_rate_limit(None):
         cache.store.amend({_path(name): None})

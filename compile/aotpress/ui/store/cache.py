@@ -19,7 +19,7 @@ from ...environment import expected, split_list
 from ...errors import ConfigError, StoreError
 from ...format.manifest import Manifest
 from ...hub import requests
-from ...store import PackageId, Snapshot, Store
+from ...store import Listing, PackageId, Store
 from ...store.base import ADDED
 from ...store.folder import FolderStore
 from ..auth import access
@@ -48,7 +48,7 @@ class StoreState:
     unreadable: str | None = None
     """Why the store cannot be read now. The rest is then as it was last seen."""
     read_at: datetime | None = None
-    snapshot: Snapshot | None = None
+    listing: Listing | None = None
     catalogue: Catalogue = field(default_factory=Catalogue)
     failures: Sequence[Failure] = ()
 
@@ -63,7 +63,7 @@ class StoreState:
 class StoreCache:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.on_reading: Callable[[Snapshot | None], object] = lambda _: None
+        self.on_reading: Callable[[Listing | None], object] = lambda _: None
         """It gets None if there is no store, or no answer."""
         self.shipped: dict[str, Config] = {}
         self._broken: list[Finding] = []
@@ -105,19 +105,19 @@ class StoreCache:
 
     def refresh(self) -> None:
         with self._lock, requests.on_rate_limit(None):  # the next refresh comes soon enough
-            snapshot = None
+            listing = None
             try:
-                snapshot = self._listing()
-                self._stored = self._read(snapshot)
+                listing = self._listed()
+                self._stored = self._read(listing)
             except StoreError as error:
                 self._stored = self._stored.without_answer(str(error))
             self._due = time.monotonic() + (_RETRY_SECONDS if self._stored.unreadable else _FRESH_SECONDS)
             try:
-                self.on_reading(snapshot)
+                self.on_reading(listing)
             finally:
                 self._has_read.set()
 
-    def _listing(self) -> Snapshot | None:
+    def _listed(self) -> Listing | None:
         began = time.monotonic()
 
         def say_if_late() -> None:
@@ -125,35 +125,35 @@ class StoreCache:
                 self._stored = self._stored.without_answer(f"It has not answered for {_PATIENCE_SECONDS} s.")
 
         with requests.interruptible(say_if_late):
-            snapshot = self.store.snapshot()
-        return snapshot and _CachingSnapshot.of(snapshot)
+            listing = self.store.listing()
+        return listing and _CachingListing.of(listing)
 
-    def _read(self, snapshot: Snapshot | None) -> StoreState:
-        claims.recall(snapshot)
+    def _read(self, listing: Listing | None) -> StoreState:
+        claims.recall(listing)
         problems = [*self._broken, *_setup_problems(self.store)]
-        texts = _added_texts(snapshot) if snapshot else {}
+        texts = _added_texts(listing) if listing else {}
         configs = _parsed(texts, problems) | self.shipped
         configs = _ordered(configs, preselected := _preselected(configs, problems))
         return StoreState(
             configs,
             preselected,
-            rows_in(snapshot, configs.values()),
+            rows_in(listing, configs.values()),
             problems,
             invalid={name: text for name, text in texts.items() if name not in configs},
             read_at=now(),
-            snapshot=snapshot,
-            catalogue=Catalogue(snapshot, self._stored.catalogue),
-            failures=failures_in(snapshot) if snapshot else (),
+            listing=listing,
+            catalogue=Catalogue(listing, self._stored.catalogue),
+            failures=failures_in(listing) if listing else (),
         )
 
 
 @dataclass(frozen=True)
-class _CachingSnapshot(Snapshot):
+class _CachingListing(Listing):
     manifests: dict[PackageId, Manifest | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, snapshot: Snapshot) -> Snapshot:
-        return replace(cls(**vars(snapshot)), fetch=cache(snapshot.fetch))
+    def of(cls, listing: Listing) -> Listing:
+        return replace(cls(**vars(listing)), fetch=cache(listing.fetch))
 
     def complete_manifest(self, name: str, variant: str) -> Manifest | None:
         if (name, variant) not in self.manifests:
@@ -161,10 +161,10 @@ class _CachingSnapshot(Snapshot):
         return self.manifests[name, variant]
 
 
-def _added_texts(snapshot: Snapshot) -> dict[str, str]:
-    paths = (path for path in map(PurePosixPath, sorted(snapshot.metadata_files)) if path.parts[0] == ADDED)
+def _added_texts(listing: Listing) -> dict[str, str]:
+    paths = (path for path in map(PurePosixPath, sorted(listing.metadata_files)) if path.parts[0] == ADDED)
     return {
-        path.stem: snapshot.fetch(str(path)).read_text(encoding="utf-8", errors="replace") for path in paths
+        path.stem: listing.fetch(str(path)).read_text(encoding="utf-8", errors="replace") for path in paths
     }
 
 
@@ -199,9 +199,9 @@ def _preselected(configs: Mapping[str, Config], problems: list[Finding]) -> list
 def _setup_problems(store: Store) -> list[Finding]:
     findings = [*doctor.check_machine(expected()), doctor.check_store(store)]
     if access.space() and isinstance(store, FolderStore) and not Path(str(store)).is_relative_to("/data"):
-        hint = "Set the variable AOTI_DATASET_REPO to owner/name, and the secret HF_TOKEN to a write token."
-        findings.append(Finding("destination", f"A restart of this Space erases the folder {store}", hint))
+        cure = "Set the variable AOTI_DATASET_REPO to owner/name, and the secret HF_TOKEN to a write token."
+        findings.append(Finding("destination", f"A restart of this Space erases the folder {store}", cure))
     if access.space() and not access.can_sign_in():
-        hint = "Add `hf_oauth: true` to the front matter of the Space's README.md."
-        findings.append(Finding("access", "Nobody can sign in, so the page cannot start a build", hint))
-    return [finding for finding in findings if finding.hint]
+        cure = "Add `hf_oauth: true` to the front matter of the Space's README.md."
+        findings.append(Finding("access", "Nobody can sign in, so the page cannot start a build", cure))
+    return [finding for finding in findings if finding.cure]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ...errors import StoreError
 from ...format.manifest import Manifest
 from ...hub import requests
-from ...store import PackageId, Snapshot
+from ...store import Listing, PackageId
 from ..families import by_precision, family_of
 
 PAGE_SIZE = 15
@@ -41,21 +41,21 @@ class CataloguePage:
 
 
 class Catalogue:
-    def __init__(self, snapshot: Snapshot | None = None, earlier: Catalogue | None = None) -> None:
+    def __init__(self, listing: Listing | None = None, earlier: Catalogue | None = None) -> None:
         """Until a package has been read again, it is shown as the `earlier` catalogue found it."""
         self.late_readings = 0
         """Each changes a page that has been shown."""
-        self._snapshot = snapshot
+        self._listing = listing
         self._readings: dict[PackageId, Future[Package]] = {}
         self._earlier = earlier._known() if earlier else {}
         names: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for name, variant in snapshot.packages if snapshot else ():
+        for name, variant in listing.packages if listing else ():
             names[variant, family_of(name)].append(name)
         ages = {variant: _age(variant) for variant, _ in names}
         self._names = {key: names[key] for key in sorted(names, key=lambda key: (ages[key[0]], *key))}
 
     def page(self, query: str, number: int) -> CataloguePage:
-        """Of the entries that have each word of `query` in a name or in their variant."""
+        """One page of the entries that have each word of `query` in a name or in their variant."""
         words = query.lower().split()
         found = [
             (key, names)
@@ -86,7 +86,7 @@ class Catalogue:
     def _read(self, package: PackageId) -> Package:
         try:
             with requests.on_rate_limit(None):
-                return self._snapshot.complete_manifest(*package) if self._snapshot else None
+                return self._listing.complete_manifest(*package) if self._listing else None
         except StoreError as error:
             return str(error)
 

@@ -16,7 +16,7 @@ from ...config import Config
 from ...environment import expected
 from ...errors import Error, StoreError
 from ...format.manifest import BuildKey
-from ...store import Snapshot
+from ...store import Listing
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ def unknown_rows(configs: Iterable[Config]) -> Rows:
     }
 
 
-def rows_in(snapshot: Snapshot | None, configs: Iterable[Config]) -> Rows:
-    variants = cache(lambda name: all_variants(name, snapshot))
+def rows_in(listing: Listing | None, configs: Iterable[Config]) -> Rows:
+    variants = cache(lambda name: all_variants(name, listing))
 
     def observed(row: Row) -> Row:
         try:
-            found = state_of(row.build_key, snapshot, expected())
+            found = state_of(row.build_key, listing, expected())
             quota = estimate(row.config, row.build_key, variants(row.config.name)).quota()
         except StoreError as error:
             return replace(row, reason=str(error))

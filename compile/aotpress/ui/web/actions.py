@@ -10,7 +10,7 @@ from ...errors import RefusedError
 from ..auth.access import Caller
 from ..runs.record import Options
 from ..service import AppService
-from .views import Choice
+from .views import Selection
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Click:
     """With all that the tab has in its fields."""
 
     caller: Caller
-    choice: Choice
+    choice: Selection
     data: Mapping[str, str]
     """The `data-` attributes of a button in plain HTML."""
     draft: Sequence[str]
@@ -37,7 +37,7 @@ class Click:
             flavors=flavors or (),
             namespace=(namespace or "").strip() or None,
         )
-        choice = Choice(options, (query or "")[:200], int(client.get("page", 1)))
+        choice = Selection(options, (query or "")[:200], int(client.get("page", 1)))
         return cls(caller, choice, client.get("data", {}), [each or "" for each in draft])
 
 

@@ -57,23 +57,23 @@ def _log(service: AppService, run: str) -> str | None:
 
 def _stored(stored: StoreState, path: str) -> Response | None:
     """Only what a manifest names, and logs."""
-    if (snapshot := stored.snapshot) is None:
+    if (listing := stored.listing) is None:
         return None
     known = [each.path for each in stored.failures]
     name, variant, *_ = *path.split("/"), ""
-    if (name, variant) in snapshot.packages:
+    if (name, variant) in listing.packages:
         known.append(f"{name}/{variant}/build.log")
-        package = None if path in known else snapshot.complete_manifest(name, variant)
+        package = None if path in known else listing.complete_manifest(name, variant)
         if package and package.samples:
             samples = [
                 f"{package.folder}/samples/{each}" for each in (package.samples.eager, package.samples.aoti)
             ]
             if path == f"{package.folder}/difference.png":
-                picture = _difference(*map(snapshot.fetch, samples))
+                picture = _difference(*map(listing.fetch, samples))
                 return Response(picture, headers=_HEADERS, media_type="image/png")
             known += samples
     if path in known and (kind := _TYPES.get(Path(path).suffix)):
-        return FileResponse(snapshot.fetch(path), headers=_HEADERS, media_type=kind)
+        return FileResponse(listing.fetch(path), headers=_HEADERS, media_type=kind)
     return None
 
 

@@ -32,7 +32,7 @@ PARTS = ("header", "models", "kept", "results", "catalogue", "configs", "plan", 
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     """What one tab has ticked and typed."""
 
     options: Options = Options()  # noqa: RUF009  It is frozen.
@@ -77,7 +77,7 @@ def _live(service: AppService, may_read: bool, _moment: str) -> str:
     return render("live", service=service, stored=stored, run=run, events=run.tail, may_read=may_read)
 
 
-def parts(service: AppService, caller: Caller, choice: Choice) -> dict[str, str]:
+def parts(service: AppService, caller: Caller, choice: Selection) -> dict[str, str]:
     """The rest, by the name of the template."""
     version = outline(service, caller), service.cache.stored.catalogue.late_readings
     with _lock_for(caller, choice):  # tabs ask at the same moment, and one of them renders for all
@@ -90,7 +90,7 @@ def _lock_for(*_: object) -> threading.Lock:
 
 
 @lru_cache(maxsize=16)
-def _parts(service: AppService, caller: Caller, choice: Choice, _version: object) -> dict[str, str]:
+def _parts(service: AppService, caller: Caller, choice: Selection, _version: object) -> dict[str, str]:
     stored, run, options = service.cache.stored, service.runs.run, choice.options
     may_read = service.may_read(caller)
     values = {
