@@ -27,7 +27,7 @@ SERVER = """
 import sys, time
 from aotpress.store import open_store
 from aotpress.ui.service import AppService
-from aotpress.ui.page import Page
+from aotpress.ui.web.page import Page
 from aotpress.building.workers import run_in_worker
 
 def talkative(request, log):

@@ -17,8 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from gradio_client import Client
 
 from aotpress.config import Config, read_config, shipped
-from fake_hub import WRITER, FakeHub
-from fake_zerogpu import PREAMBLE, FakeScheduler
+from fakes.hub import WRITER, FakeHub
+from fakes.zerogpu import PREAMBLE, FakeScheduler
 from processes import TESTS, app, environment
 
 SAVE = """

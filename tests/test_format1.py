@@ -1,6 +1,6 @@
 """What the first release stored still opens, whole. `format1/` holds what that release wrote.
 
-These tests use the public interface alone, so no change inside the package is a reason to edit them.
+No change inside the package is a reason to edit these tests.
 """
 
 import json
@@ -15,6 +15,7 @@ from gradio_client import Client
 from PIL import Image
 
 import aotpress
+from aotpress.environment import Environment, detect
 from processes import TESTS, app
 
 FROZEN = TESTS / "format1"
@@ -31,7 +32,7 @@ CALLS = {
     },
 }
 
-pytestmark = pytest.mark.skipif(
+needs_its_torch = pytest.mark.skipif(
     not torch.__version__.startswith("2.11.0") or "AVX" not in torch.backends.cpu.get_cpu_capability(),
     reason=f"the packages are for {VARIANT}",
 )
@@ -51,14 +52,17 @@ def stored(name):
 
 
 def copy_package(store, source, name, **changes):
-    folder = store / name / VARIANT
-    if name != source:
+    """With `environment`, to that variant."""
+    here = changes.get("environment")
+    folder = store / name / (Environment(**here).variant if here else VARIANT)
+    if folder != store / source / VARIANT:
         shutil.copytree(store / source / VARIANT, folder, dirs_exist_ok=True)
     (folder / "manifest.json").write_text(json.dumps(stored(source) | {"name": name} | changes))
 
 
-def installed():
-    return {name: metadata.version(name) for name in ("diffusers", "transformers", "torchao")}
+def as_if_built_here():
+    libraries = {name: metadata.version(name) for name in ("diffusers", "transformers", "torchao")}
+    return {"libraries": libraries, "environment": detect().model_dump()}
 
 
 def publish_layers(to, name="layers"):
@@ -86,6 +90,7 @@ def assert_holds(now, then, path="manifest"):
         assert now == then, path
 
 
+@needs_its_torch
 @pytest.mark.parametrize("name", [*CALLS, "layers"])
 def test_publish_skips_a_package_and_returns_all_of_its_manifest(store, name):
     changes = {"config_hash": stored("layers")["config_hash"], "weights": "real"}
@@ -97,6 +102,7 @@ def test_publish_skips_a_package_and_returns_all_of_its_manifest(store, name):
     assert_holds(result.manifest.model_dump(mode="json"), stored(name) | changes | {"name": "layers"})
 
 
+@needs_its_torch
 @pytest.mark.parametrize("name", CALLS)
 def test_a_package_still_runs_compiled_and_gives_eagers_picture(store, name):
     model = aotpress.from_config(FROZEN / "configs" / f"{name}.toml", device="cpu")
@@ -110,25 +116,23 @@ def test_a_package_still_runs_compiled_and_gives_eagers_picture(store, name):
     assert np.abs(eager - compiled).max() <= 1 < eager.std()
 
 
-@on_a_cpu
 def test_each_config_has_the_hash_that_it_had(store, call):
     for name, config_hash in HASHES.items():
-        copy_package(store, "layers", name, config_hash=config_hash, libraries=installed())
+        copy_package(store, "layers", name, config_hash=config_hash, **as_if_built_here())
 
     rows = json.loads(call("list", *FROZEN.glob("configs/*.toml"), "--to", store, "--json")[1])
 
     assert {row["name"]: row["status"] for row in rows} == dict.fromkeys(HASHES, "published")
 
 
-@on_a_cpu
 @pytest.mark.parametrize("kind", ["folder", "hub"])
 def test_nothing_is_built_again(store, hub, call, kind):
     for name in CALLS:
-        copy_package(store, name, name, libraries=installed())
+        copy_package(store, name, name, **as_if_built_here())
     hub.upload_folder("owner/packages", store)
     to = store if kind == "folder" else "models/owner/packages"
 
-    rows = json.loads(call("build", *store.glob("*/*/rebuild/*.toml"), "--to", to, "--json")[1])
+    rows = json.loads(call("build", *store.glob(f"*/{VARIANT}/rebuild/*.toml"), "--to", to, "--json")[1])
 
     assert {row["name"]: row["status"] for row in rows} == dict.fromkeys(CALLS, "skipped")
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from format2 import modules
 from gradio_client import Client
-from test_format1 import CALLS, VARIANT, assert_holds, on_a_cpu, picture, pytestmark  # noqa: F401
+from test_format1 import CALLS, VARIANT, assert_holds, needs_its_torch, on_a_cpu, picture
 
 import aotpress
 import loras
@@ -54,6 +54,7 @@ def seeded(function, *arguments):
     return function(*arguments)
 
 
+@needs_its_torch
 @pytest.mark.parametrize("name", CALLS)
 def test_a_package_still_runs_compiled_and_gives_eagers_picture(store, configs, name):
     model = aotpress.from_config(configs / f"{name}.toml", device="cpu")
@@ -67,6 +68,7 @@ def test_a_package_still_runs_compiled_and_gives_eagers_picture(store, configs, 
     assert np.abs(eager - compiled).max() <= 1 < eager.std()
 
 
+@needs_its_torch
 @on_a_cpu
 def test_a_lora_form_still_serves_a_lora(store):
     twins = loras.Twins("tiny-flux")
@@ -76,6 +78,7 @@ def test_a_lora_form_still_serves_a_lora(store):
     assert np.abs(twins.runs_compiled(num_images_per_prompt=2)[0] - plain[0]).max() > 0.01
 
 
+@needs_its_torch
 @pytest.mark.parametrize(
     ("name", "batch", "tolerance"), [("per-sample", 1, 1e-5), ("per-sample", 3, 1e-5), ("int8", 1, 0.02)]
 )
@@ -90,6 +93,7 @@ def test_factors_and_results_that_share_memory(store, name, batch, tolerance):
     assert type(ours.up.weight).__name__ == ("Int8Tensor" if name == "int8" else "Parameter")
 
 
+@needs_its_torch
 def test_a_change_to_torchaos_code_is_noticed(store, monkeypatch):
     ours = modules.made(modules.Scaled)
     report = aotpress.load(ours, store, name="int8", strict=True)
@@ -101,6 +105,7 @@ def test_a_change_to_torchaos_code_is_noticed(store, monkeypatch):
     assert report.compiled_calls == 1
 
 
+@needs_its_torch
 def test_carried_state(store):
     ours, eager = (modules.made(modules.Carrying) for _ in range(2))
     report = aotpress.load(ours, store, name="state", strict=True)
@@ -108,6 +113,7 @@ def test_carried_state(store):
     assert report.compiled_calls == 3
 
 
+@needs_its_torch
 @pytest.mark.parametrize("name", FP8)
 def test_an_fp8_graph_for_a_gpu_still_fits_its_blocks(name):
     transformer = make(FP8[name]["transformer"], torch.bfloat16, "meta")
@@ -125,14 +131,21 @@ def test_each_config_has_the_hash_that_it_had(configs):
         assert {name: read_config(source(name)).build_key().config_hash for name in hashes} == hashes
 
 
+@needs_its_torch
 @on_a_cpu
-def test_nothing_is_built_again_and_each_manifest_is_read_whole(store, call):
+def test_it_lists_as_published_and_nothing_is_built_again(store, call):
+    rows = json.loads(call("list", *CALLS, "--to", store, "--json")[1])
+    assert {row["name"]: row["status"] for row in rows} == dict.fromkeys(CALLS, "published")
     rows = json.loads(call("build", *store.glob("*/*/rebuild/*.toml"), "--to", store, "--json")[1])
     assert {row["name"]: row["status"] for row in rows} == dict.fromkeys(CALLS, "skipped")
+
+
+def test_each_manifest_is_read_whole(store):
     for file in store.glob("*/*/manifest.json"):
         assert_holds(Manifest.read(file).model_dump(mode="json"), json.loads(file.read_text()))
 
 
+@needs_its_torch
 @pytest.mark.parametrize(
     ("change", "named"),
     [

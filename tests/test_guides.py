@@ -24,7 +24,7 @@ def checkout(tmp_path):
 def follow(title, checkout):
     """Writes the guide's one new file and its one line of registration. Returns the new file."""
     section = (CHECKOUT / "docs" / "extending.md").read_text().split(f"## {title}\n")[1].split("\n## ")[0]
-    code, line = map(textwrap.dedent, re.findall(r"```python\n(.*?) *```", section, re.DOTALL))
+    code, line = map(textwrap.dedent, re.findall(r"```(?:python|toml)\n(.*?) *```", section, re.DOTALL))
     (file := checkout / re.search(r"Write `(\S+)`", section)[1]).write_text(code)
     table, path = re.search(r"Add this line to `(\w+)` in `(\S+)`", section).groups()
     registry = checkout / path
@@ -46,7 +46,7 @@ def round_trip(checkout, config):
 
 
 def manifest(checkout):
-    return json.loads(next(checkout.glob("store/mine/*/manifest.json")).read_text())
+    return json.loads(next(checkout.glob("store/mine*/*/manifest.json")).read_text())
 
 
 def test_adding_a_pass_and_then_improving_it(checkout):
@@ -84,3 +84,33 @@ def test_adding_a_scheme(checkout):
     report = aotpress.load(pipe, checkout / "store")
     assert "no quantisation scheme named 'int8_group'. Upgrade aotpress" in report.reasons[0]
     assert (report.patched, type(pipe.transformer.norm_out.linear.weight).__name__) == ([], "Parameter")
+
+
+def test_adding_an_attention_backend(checkout):
+    follow("Adding an attention backend", checkout)
+    (config := checkout / "mine.toml").write_text(
+        CONFIG.replace("transformer.norm_out", "transformer.single_transformer_blocks.*.attn")
+        + "attention = 'half_kv'"
+    )
+
+    assert printed_json(command(checkout, "build", config))[0]["status"] == "published"
+    (graph,) = manifest(checkout)["graphs"]
+    assert (manifest(checkout)["attention"], graph["quantized_attention"]) == ("half_kv", [0])
+    assert len(graph["attention_checks"]) == 2
+    assert 1e-5 < graph["quantization_error"] < 1e-2  # of rounding to float16, and far above float32's
+
+    config.write_text(CONFIG)
+    pipe = aotpress.from_config(config)  # this process does not have the backend
+    report = aotpress.load(pipe, checkout / "store", strict=True)
+    pipe("A", height=32, width=32, max_sequence_length=16, num_inference_steps=1)
+    assert report.compiled_calls == 2
+
+
+def test_adding_a_precision(checkout):
+    follow("Adding a precision", checkout)
+    (checkout / "mine.toml").write_text(CONFIG)
+
+    (row,) = printed_json(command(checkout, "build", checkout / "mine-small.toml"))
+    assert (row["name"], row["status"]) == ("mine-small", "published")
+    assert manifest(checkout)["quantization"] == {"transformer.norm_out": "int8"}
+    assert "flux-dev-small" in [each["name"] for each in printed_json(command(checkout, "list"))]

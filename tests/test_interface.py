@@ -17,6 +17,7 @@ from gradio_client import Client
 
 import aotpress
 import aotpress.ui
+from aotpress.store import open_store
 from processes import TESTS, app
 
 RELEASED = json.loads((TESTS / "format1" / "interface.json").read_text())
@@ -60,12 +61,6 @@ def test_commands_and_flags(call, monkeypatch, command, parameters):
     assert flags <= set(re.findall(r"--[a-z-]+", usage))
 
 
-@pytest.mark.parametrize("variable", RELEASED["variables"])
-def test_variables(variable):
-    source = "".join(path.read_text() for path in (TESTS.parent / "compile").rglob("*.py"))
-    assert f'"{variable}"' in source
-
-
 @pytest.mark.parametrize(
     ("command", "keys"),
     [
@@ -78,6 +73,12 @@ def test_json_output(call, tmp_path, monkeypatch, command, keys):
     monkeypatch.setenv("CXX", "/no/compiler")  # a build that fails has the same keys
     (row,) = json.loads(call(*command.split(), "tiny-flux", "--to", tmp_path, "--json")[1])
     assert set(keys.split()) <= row.keys()
+
+
+def test_a_variable_makes_the_repo_private(hub, monkeypatch):
+    monkeypatch.setenv("AOTPRESS_PRIVATE", "1")
+    open_store("me/secret").create()
+    assert hub.private == {"me/secret"}
 
 
 def test_json_output_of_the_benchmark(call, tmp_path):

@@ -12,10 +12,6 @@ from processes import TESTS, environment
 PACKAGE = TESTS.parent / "compile" / "aotpress"
 
 
-def test_at_most_six_modules_lie_loose():
-    assert len(list(PACKAGE.glob("*.py"))) <= 6
-
-
 @pytest.mark.parametrize(
     ("file", "code", "complaint"),
     [

@@ -14,7 +14,12 @@ _OUT_OF_MEMORY = (
 
 
 class Error(Exception):
-    """Base class of all of them."""
+    """Base class of all of them. A `cure` is given apart where callers word new errors around the cause."""
+
+    def __init__(self, cause: str = "", cure: str | None = None) -> None:
+        super().__init__(f"{cause}. {cure}" if cure else cause)
+        self.cause = cause
+        self.cure = cure
 
 
 class ConfigError(Error):
@@ -71,6 +76,10 @@ class LoadError(Error):
 
 class GuardError(Error):
     """A call cannot run compiled. It reaches the caller only under `load(strict=True)`."""
+
+    def after(self, beginning: str = "") -> "GuardError":
+        """A new error with the same cure, whose cause has this beginning."""
+        return GuardError(beginning + self.cause, self.cure)
 
 
 def summary(error: BaseException) -> str:

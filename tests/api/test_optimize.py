@@ -17,8 +17,8 @@ from aotpress.compiler.capture.targets import find_targets
 from aotpress.events import Log
 from aotpress.format.manifest import Manifest
 from aotpress.serving.guard.guard import Guard
-from fake_zerogpu import PREAMBLE, FakeScheduler
-from loopback import Reply
+from fakes.loopback import Reply
+from fakes.zerogpu import PREAMBLE, FakeScheduler
 from processes import python
 
 

@@ -14,7 +14,7 @@ from aotpress.core import timing
 from aotpress.events import Log
 from aotpress.format.manifest import Manifest
 from aotpress.sources import arguments
-from processes import cli, printed_json
+from processes import SMALL_WAN, cli, printed_json
 
 ONE_SMALL_TARGET = "extends = 'tiny-flux'\ntargets = ['transformer.norm_out']\naxes = {}\nlora = false"
 
@@ -43,9 +43,9 @@ def test_with_a_lora_a_switch_and_the_fallback_are_timed_too(built, call, capsys
 
 
 def test_a_whole_request_by_part_with_the_vae_compiled(built, call, capsys):
-    options = ("--request", "--steps", 2, "--contenders", "aotpress", "--to", built("tiny-wan")[0], "--json")
+    options = ("--request", "--steps", 2, "--contenders", "aotpress", "--to", built(SMALL_WAN)[0], "--json")
     capsys.readouterr()  # the build's log
-    eager, ours = json.loads(call("bench", "tiny-wan", *options)[1])
+    eager, ours = json.loads(call("bench", SMALL_WAN, *options)[1])
     for row in (eager, ours):
         assert {"text_encoder", "vae.encode", "transformer", "vae.decode"} <= row["request_parts"].keys()
         assert 0 < sum(row["request_parts"].values()) < row["request_seconds"]
@@ -67,7 +67,7 @@ def test_a_request_compiles_the_vae_that_only_the_twin_names(tmp_path, call, mon
 
 def test_a_request_that_falls_back_is_not_timed(built):
     model = aotpress.from_config("tiny-wan")
-    aotpress.load(model, built("tiny-wan")[0])
+    aotpress.load(model, built(SMALL_WAN)[0])
     setup, too_large = SimpleNamespace(workload=SimpleNamespace(model=model)), torch.zeros(9, 3, 1, 16, 16)
     with torch.no_grad(), pytest.raises(aotpress.BuildError, match="WanEncoder3d cannot run compiled"):
         run.CONTENDERS["aotpress"].warm_up(setup, lambda: model.vae.encode(too_large))

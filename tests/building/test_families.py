@@ -16,7 +16,9 @@ from aotpress.environment import detect
 from aotpress.sources.arguments import arguments
 from aotpress.sources.samples import drawing
 from aotpress.store import open_store
-from processes import SUPPORT, printed_json, python
+from processes import SMALL_WAN, SUPPORT, printed_json, python
+
+WAN_CHANGES = {"height": 48, "num_frames": 17, "max_sequence_length": 31}
 
 
 def build(folder, text):
@@ -36,7 +38,8 @@ def latents(pipe, **call):
 @pytest.mark.parametrize(
     ("name", "changes", "graphs", "modules"),
     [
-        ("tiny-wan", {"height": 48, "num_frames": 17, "max_sequence_length": 31}, 8, 8),
+        pytest.param(SMALL_WAN, WAN_CHANGES, 5, 7, id="small wan"),
+        pytest.param("tiny-wan", WAN_CHANGES | {"width": 32}, 8, 8, marks=pytest.mark.models),
         ("tiny-guided", {"steps": 10}, 1, 1),
         pytest.param(
             "tiny-qwen",
@@ -90,7 +93,7 @@ def test_a_whole_qwen_from_a_saved_folder_is_guarded_to_the_sizes_it_saw(tmp_pat
 
 
 def test_loading_wan_quantises_what_the_manifest_names(built):
-    store, package = built("tiny-wan")
+    store, package = built(SMALL_WAN)
     pipe = aotpress.from_config("tiny-wan")
     aotpress.load(pipe, store, strict=True)
     for expert in (pipe.transformer, pipe.transformer_2):
@@ -105,7 +108,7 @@ def test_loading_wan_quantises_what_the_manifest_names(built):
 
 def test_one_expert_alone_is_quantised_and_served_too(built):
     expert = aotpress.from_config("tiny-wan").transformer_2
-    assert aotpress.load(expert, built("tiny-wan")[0], strict=True).patched == [
+    assert aotpress.load(expert, built(SMALL_WAN)[0], strict=True).patched == [
         "blocks.0",
         "blocks.1",
         "blocks.2",

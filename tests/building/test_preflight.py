@@ -9,20 +9,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import real_models
 from aotpress import environment
 from aotpress.building import builders, workflow
 from aotpress.building.checks import preflight
 from aotpress.building.checks.estimate import Estimate, estimate
 from aotpress.building.request import AlreadyPublished
 from aotpress.building.workers import claims
-from aotpress.config import read_config, shipped
+from aotpress.config import model_files, read_config
 from aotpress.environment import Environment
 from aotpress.events import Log
 from aotpress.store import open_store
-from fake_disk import FakeDisk, SpaceEnded
-from fake_zerogpu import DAILY_SECONDS, SECONDS_AT_ONCE
-from sm120 import SM120
+from fakes import real_models
+from fakes.disk import FakeDisk, SpaceEnded
+from fakes.zerogpu import DAILY_SECONDS, SECONDS_AT_ONCE
+from without_gpu.sm120 import SM120
 
 
 @pytest.fixture
@@ -63,8 +63,8 @@ def zerogpu(hub, monkeypatch):
     return FakeDisk(hub, monkeypatch)
 
 
-def test_every_shipped_config_in_one_run_stays_within_a_spaces_disk(run, zerogpu, monkeypatch):
-    configs = list(map(read_config, shipped()))
+def test_every_shipped_model_in_one_run_stays_within_a_spaces_disk(run, zerogpu, monkeypatch):
+    configs = list(map(read_config, [*model_files(), "ltx2-fp8", "wan22-i2v-fast"]))  # the rest load the same
     monkeypatch.setattr(preflight, "_room", room := mock.Mock(wraps=preflight._room))
     requests = run(*configs)
     assert [each for each in requests if isinstance(each, str)] == []

@@ -13,6 +13,7 @@ from aotpress.config import Gate, parse_config, read_config
 from aotpress.environment import detect
 from aotpress.events import Log
 from aotpress.sources.samples import Sample, drawing
+from processes import SMALL_WAN
 
 LOG = Log("samples", print)
 
@@ -22,7 +23,7 @@ def workload(name):
 
 
 def test_a_quantised_configs_eager_sample_is_of_the_unquantised_model(built, tmp_path):
-    store, package = built("tiny-wan")
+    store, package = built(SMALL_WAN)
     name = workload("tiny-wan").sample().save(tmp_path, "eager")
     assert (tmp_path / name).read_bytes() == (store / package.folder / "samples" / name).read_bytes()
     assert 20 < package.samples.psnr < 70  # the rounding of float32 alone gives over 80

@@ -14,8 +14,8 @@ from aotpress.store import open_store
 from aotpress.ui.auth.access import Caller
 from aotpress.ui.service import AppService
 from aotpress.ui.web import views
-from fake_hub import READER, WRITER
-from loopback import Reply
+from fakes.hub import READER, WRITER
+from fakes.loopback import Reply
 
 REPO = "me/packages"
 

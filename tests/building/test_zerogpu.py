@@ -7,8 +7,8 @@ import torch
 from gradio_client import Client
 
 import aotpress
-from fake_zerogpu import PREAMBLE, FakeScheduler
-from loopback import Reply
+from fakes.loopback import Reply
+from fakes.zerogpu import PREAMBLE, FakeScheduler
 from processes import app, eventually, python
 
 SPACE = """
@@ -36,7 +36,7 @@ import json, sys, torch, aotpress
 device = "cuda" if os.path.exists("/dev/nvidiactl") else "cpu"
 pipe = aotpress.from_config("tiny-flux", device="cpu").to(device)
 report = aotpress.load(pipe, sys.argv[1], name="fine", strict=True)
-aotpress.serving.traces.trace = None  # each request's worker has to find that `load` has done this
+aotpress.tracing.cache.trace = None  # each request's worker has to find that `load` has done this
 
 def picture():
     size = dict(height=32, width=48, max_sequence_length=16, num_inference_steps=2, output_type="latent")
@@ -102,7 +102,7 @@ def test_the_main_process_traces_for_a_gpu_that_it_only_claims_and_the_worker_ag
     script = """
 import inspect, torch
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
-from aotpress.core.calls import Call
+from aotpress.core.calls.call import Call
 from aotpress.tracing.reads.snapshot import Snapshot
 from aotpress.tracing.trace import Subject, first_trace
 
@@ -126,7 +126,8 @@ import torch, aotpress.building.run_build
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.runtime.hints import DeviceProperties
 from aotpress import events
-from aotpress.building import estimate, workers
+from aotpress.building import workers
+from aotpress.building.checks import estimate
 
 def look(log):
     modules = [getattr(getattr(CudaInterface, name), "__module__", "") for name in vars(CudaInterface)]

@@ -19,7 +19,8 @@ import aotpress
 from aotpress.building import workflow
 from aotpress.config import read_config, shipped
 from aotpress.store import open_store
-from fake_hub import WRITER
+from fakes.hub import WRITER
+from fork_server import FRESH
 from processes import SUPPORT, TESTS, app, python
 
 CHECKOUT = TESTS.parent
@@ -57,7 +58,7 @@ def test_deploy_creates_the_space_and_then_updates_it(hub, call, monkeypatch, tm
         file.write_bytes(content)
     with app(tmp_path, script=tmp_path / "space" / "app.py") as server:
         configs = Client(server.url).predict(api_name="/state")["configs"]
-    assert {each["name"] for each in configs} == {*shipped(), "theirs"}
+    assert {each["name"] for each in configs} == {*shipped(), "theirs", "theirs-fp8", "theirs-fast"}
     source = {path for path in (CHECKOUT / "compile").rglob("*.*") if path.suffix != ".pyc"}
     assert {str(path.relative_to(CHECKOUT)) for path in source} <= first.keys()
 
@@ -108,12 +109,12 @@ def test_the_wheel_has_the_configs_and_its_loader_is_light(tmp_path, toy_store):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site := tmp_path / "site")
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"aotpress"}
-    assert (site / "aotpress" / "ui" / "templates" / "live.html").is_file()
+    assert (site / "aotpress" / "ui" / "web" / "templates" / "live.html").is_file()
 
     path = {"PYTHONPATH": f"{site}:{SUPPORT}"}
     listed = python("-m", "aotpress", "list", "--json", "--to", tmp_path, **path)
     assert [row["name"] for row in json.loads(listed.stdout)] == list(shipped())
-    loaded = python("-c", BASE_INSTALL, site, toy_store, **path)
+    loaded = python("-c", BASE_INSTALL, site, toy_store, **path, **FRESH)
     assert loaded.stdout.split() == ["3"], loaded.stderr
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import aotpress
-import real_models
 from aotpress.building import workflow
 from aotpress.config import read_config
 from aotpress.store import open_store
+from fakes import real_models
 from processes import SUPPORT
 
 

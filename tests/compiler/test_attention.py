@@ -24,9 +24,11 @@ from aotpress.environment import detect
 from aotpress.kernels.attention import forward as kernel
 from aotpress.kernels.attention import quantize_kv, reference
 from aotpress.kernels.attention.calls import Attention
-from cross_compile import assert_fits, assert_launches_fit
-from interpreter import interpret
+from aotpress.precision.attention import backend
+from without_gpu.cross_compile import assert_fits, assert_launches_fit
+from without_gpu.interpreter import interpret
 
+EIGHT_BIT = backend("8bit")
 ON_A_GPU = toys.DEVICE == "cuda"
 
 
@@ -73,9 +75,10 @@ def test_the_kernel_computes_the_reference(
         call = call._replace(attn_mask=torch.ones(batch, 1, 1, keys, dtype=torch.bool, device=toys.DEVICE))
         call.attn_mask[-1, ..., padded] = False
         call.key[-1, :, padded] = call.value[-1, :, padded] = 1e4  # padding may hold anything
-    assert call.fits_8_bits()
-    assert error(actual := run_kernel(call, capability), reference.attention(call)) < checks.KERNEL_BOUND / 2
-    assert error(actual, exact(call)) < 0.05
+    assert EIGHT_BIT.supports(call)
+    assert error(actual := run_kernel(call, capability), reference.attention(call)) < EIGHT_BIT.tolerance / 2
+    # The precision's own error is a mean over rows, and one query has too few.
+    assert queries == 1 or error(actual, exact(call)) < 0.05
 
 
 def test_a_sample_that_is_all_padding_gives_zeros_as_in_torch(run_kernel):
@@ -105,7 +108,7 @@ def test_what_the_precision_costs(run_kernel, name):
     call = noise(queries=128, keys=1024, head_dim=128)
     HARD_INPUTS[name](*call[:3])
     assert error(actual := run_kernel(call), exact(call)) < 0.045
-    assert error(actual, reference.attention(call)) < checks.KERNEL_BOUND / 2
+    assert error(actual, reference.attention(call)) < EIGHT_BIT.tolerance / 2
 
 
 @pytest.mark.parametrize(
@@ -122,7 +125,7 @@ def test_what_the_precision_costs(run_kernel, name):
     ],
 )
 def test_other_calls_keep_their_precision(other):
-    assert not other.fits_8_bits()
+    assert not EIGHT_BIT.supports(other)
 
 
 class SelfAttention(nn.Module):
@@ -140,7 +143,7 @@ def test_the_gate_notices_a_kernel_that_pairs_keys_with_other_values(run_kernel,
     (record,) = capture({"": module}, [lambda: module(noise(keys=150, head_dim=256).key[:, 0])]).records
 
     def passed():
-        return [each.passed for each in checks.kernel_checks([0], Probe("x", record), detect())]
+        return [each.passed for each in checks.kernel_checks(EIGHT_BIT, [0], Probe("x", record), detect())]
 
     assert passed() == [True, True]
     right = kernel.attention

@@ -19,7 +19,7 @@ from aotpress.core.accuracy import compare
 from aotpress.core.calls.call import Call
 from aotpress.events import Log
 from aotpress.serving.guard.guard import Guard
-from flaws import miscompile
+from subjects.flaws import miscompile
 
 
 class Residual(nn.Module):

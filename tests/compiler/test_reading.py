@@ -188,7 +188,7 @@ def test_a_trace_with_autograd_is_the_same_from_the_cache_of_fake_tensors():
 def test_a_write_through_a_composite_operation_is_found_each_time(before):
     for _ in range(2):
         found = trace_of(Calls(lambda x: before(x) + torch.einsum("bij->bji", x).add_(1).sum()))
-        assert "in place" in found.failure
+        assert "in place" in found.failure.cause
 
 
 def test_an_object_whose_dict_is_hidden_can_be_read():
@@ -266,7 +266,7 @@ def test_torchs_own_layers_are_traced_with_all_their_parameters(layer):
     ],
 )
 def test_what_cannot_be_traced_is_named(reason, layer):
-    assert reason in trace_of(layer).failure
+    assert reason in trace_of(layer).failure.cause
 
 
 class FixesItsSecondInput(nn.Module):

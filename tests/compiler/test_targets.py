@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import aotpress
-import sweep
 import toys
 from aotpress.compiler.capture.targets import targets_of
 from aotpress.config import read_config, validated
 from aotpress.sources.random_weights import make
+from subjects import sweep
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from aotpress import ConfigError
-from aotpress.config import read_config, shipped
+from aotpress.config import model_files, read_config, shipped
 from aotpress.events import Log
 from aotpress.sources import prepare
 from aotpress.store import open_store
@@ -89,7 +89,7 @@ def test_only_what_decides_the_package_changes_the_hash(read):
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     path = tmp_path / "wan22-i2v.TOML"
-    path.write_text(shipped()["wan22-i2v"].read_text(), encoding, newline=newline)
+    path.write_text(model_files()["wan22-i2v"].read_text(), encoding, newline=newline)
     assert read_config(str(path)).build_key() == read_config("wan22-i2v").build_key()
 
 

@@ -20,12 +20,12 @@ def test_a_family_has_the_fingerprints_that_it_had(name):
     built = Manifest.read(folder / "manifest.json")
     modules = named_modules(aotpress.from_config(FROZEN / "configs" / f"{name}.toml", device="cpu"))
     for graph in built.graphs:
-        found = {Structure.of(modules[path]).fingerprint.digest for path in graph.modules}
+        found = {Structure(modules[path]).digest for path in graph.modules}
         assert found == {graph.unquantized_fingerprint}
 
     quantize(modules, built.quantization)
     for graph in built.graphs:
-        fingerprint = Structure.of(modules[graph.modules[0]]).fingerprint
+        fingerprint = Structure(modules[graph.modules[0]])
         assert fingerprint.entries == json.loads((folder / graph.structure_file).read_text())
         assert fingerprint.digest == graph.fingerprint
         assert fingerprint.unquantized_digest == graph.unquantized_fingerprint

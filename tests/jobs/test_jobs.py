@@ -14,12 +14,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from PIL import Image
 
-import real_models
 from aotpress.config import parse_config, portable_files, read_config, shipped
+from aotpress.config.schema import PRECISION_KEYS
 from aotpress.jobs.payload import LIBRARIES
-from fake_hub import WRITER
-from fake_jobs import HARDWARE, container, really, until_cancelled
-from loopback import Reply
+from fakes import real_models
+from fakes.hub import WRITER
+from fakes.jobs import HARDWARE, container, really, until_cancelled
+from fakes.loopback import Reply
 from processes import environment, eventually
 
 MATRIX = ("--torch", "2.11,2.8.0", "--flavor", "cpu-upgrade,h200", "--to", "me/aoti", "--json")
@@ -138,7 +139,7 @@ def test_a_dry_run_prints_the_greatest_cost_without_the_network(hub, call):
     [
         (["flux-dev", "--torch", "2.7"], "Choose from: 2.8.0"),
         (["flux-dev", "--flavor", "h100"], "Did you mean `h200`?"),
-        (["flux-dev-fp8", "--flavor", "a100-large"], "is in FP8"),
+        (["flux-dev-fp8", "--flavor", "a100-large"], "uses FP8"),
         (["wan22-i2v", "--torch", "2.9"], "needs torch 2.10"),
         (["flux-dev-fp8", "--stock", "--dry-run"], "The stock loader does not quantise"),
         (["guided-vit-b16", "--stock", "--dry-run"], "The stock format is for diffusers pipelines"),
@@ -189,7 +190,8 @@ def carried(config):
 def test_a_carried_config_is_the_same_config(name):
     def spelt(config):
         """Only the order of the axes matters, since a graph's sizes are solved in it."""
-        return json.dumps(config.model_dump(mode="json"), sort_keys=True), list(config.axes)
+        table = config.model_dump(mode="json", exclude=set(PRECISION_KEYS))  # which have been applied
+        return json.dumps(table, sort_keys=True), list(config.axes)
 
     assert spelt(carried(config := read_config(name))) == spelt(config)
 

@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 
-import sm120
 from aotpress import sources
 from aotpress.building import workflow
 from aotpress.compiler.capture.calls import capture
@@ -16,6 +15,7 @@ from aotpress.events import Log
 from aotpress.sources.random_weights import make
 from aotpress.store import open_store
 from processes import SUPPORT, printed_json, python
+from without_gpu import sm120
 
 pytestmark = pytest.mark.models
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import aotpress
-import sweep
+from subjects import sweep
 
 pytestmark = pytest.mark.models
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from aotpress.events import Log
 from aotpress.kernels import activations, lora, norm_rotary, quantize
 from aotpress.selftest import checks
-from fake_hub import READER
-from interpreter import interpret
+from fakes.hub import READER
+from without_gpu.interpreter import interpret
 
 
 def test_it_compiles_loads_commits_and_says_what_it_could_not_check(hub, call):

@@ -11,7 +11,7 @@ from torch import nn
 import aotpress
 import toys
 from aotpress.compiler.verify import gate as verify
-from flaws import miscompile
+from subjects.flaws import miscompile
 
 
 @dataclass

@@ -72,7 +72,7 @@ def test_a_reason_names_what_was_replaced_and_the_line(toy_store, monkeypatch):
     monkeypatch.setattr(toys, "pooled", loudest)
     runs_compiled(model, report)
     assert "loudest, built for pooled, and it runs other operations" in report.reasons[0]
-    assert report.reasons[0].endswith("`return context.amax(1, keepdim=True)`")
+    assert "`return context.amax(1, keepdim=True)`. Undo that change" in report.reasons[0]
 
 
 def test_what_new_code_reads_is_guarded_from_then_on(toy_store, monkeypatch):

@@ -17,10 +17,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import aotpress
-import changes
 import toys
 from aotpress.core.modules.structure import Structure
 from aotpress.precision.apply import quantize
+from subjects import changes
 
 DTYPE = torch.bfloat16 if toys.DEVICE == "cuda" else torch.float32
 
@@ -282,7 +282,7 @@ def test_a_row_of_zeros_stays_finite_in_fp8(tmp_path):
 def test_what_torch_compile_leaves_on_quantised_weights_is_no_change():
     block = toys.stack(dtype=torch.bfloat16).blocks[0]
     quantize(dict(block.named_modules()), {"": "int8"})
-    before = Structure.of(block).fingerprint.entries
+    before = Structure(block).entries
     torch.compile(block, backend="eager")(*toys.inputs(dtype=torch.bfloat16))
     assert "_dynamo_static_input_type" in vars(block.up.weight)
-    assert Structure.of(block).fingerprint.entries == before
+    assert Structure(block).entries == before

@@ -5,6 +5,7 @@ import torch
 
 import aotpress
 import toys
+from fork_server import FRESH
 from processes import printed_json, python
 
 
@@ -67,7 +68,7 @@ model(*toys.inputs())
 heavy = {{"gradio", "diffusers", "torch._inductor.compile_fx"}} & set(sys.modules)
 print(json.dumps([report.compiled_calls, sorted(heavy)]))
 """
-    assert printed_json(python("-c", script, CXX="/no/compiler", PATH="")) == [3, []]
+    assert printed_json(python("-c", script, CXX="/no/compiler", PATH="", **FRESH)) == [3, []]
 
 
 @pytest.mark.parametrize("folder", ["out/packages", "packages"])

@@ -22,6 +22,7 @@ from aotpress.core.modules.components import named_modules
 from aotpress.precision.apply import quantize
 from aotpress.tracing import cache as traces
 from loras import Twins
+from processes import SMALL_WAN
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def differ(a, b):
 def test_each_family_serves_any_lora_and_batch(built, name):
     twins = Twins(name)
     twins.load_lora("before", ranks=(3, 16))
-    aotpress.load(twins.ours, built(name)[0], strict=True)
+    aotpress.load(twins.ours, built(SMALL_WAN if name == "tiny-wan" else name)[0], strict=True)
     quantize(named_modules(twins.eager), read_config(name).quantize)
     one = twins.runs_compiled()
 
@@ -218,7 +219,7 @@ def test_code_that_tells_a_lora_layer_from_its_base_runs_eager(twins, monkeypatc
 
 def test_fusing_into_quantised_weights_says_what_to_do(built):
     pipe = aotpress.from_config("tiny-wan")
-    aotpress.load(pipe, built("tiny-wan")[0])
+    aotpress.load(pipe, built(SMALL_WAN)[0])
     pipe.load_lora_weights(loras.state_dict(pipe.transformer, seed=0))
     before = loras.latents(pipe, loras.CALLS["tiny-wan"])
     for fuse in (pipe.fuse_lora, copy.deepcopy(pipe.transformer).fuse_lora):

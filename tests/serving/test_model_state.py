@@ -15,7 +15,7 @@ import aotpress
 import toys
 from aotpress.tracing import cache as traces
 from aotpress.tracing.recorder.events import Recorder
-from places import BUILT_WITH, HOLDERS, NUMBERS, ROOTS, Model
+from subjects.places import BUILT_WITH, HOLDERS, NUMBERS, ROOTS, Model
 
 X = torch.randn(3, 4, device=toys.DEVICE, generator=torch.Generator(toys.DEVICE).manual_seed(0))
 

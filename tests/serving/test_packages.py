@@ -12,8 +12,8 @@ import toys
 from aotpress.format.manifest import MARKER, digest
 from aotpress.serving import runtime
 from aotpress.store import open_store
-from fake_zerogpu import PREAMBLE, FakeScheduler
-from loopback import Reply
+from fakes.loopback import Reply
+from fakes.zerogpu import PREAMBLE, FakeScheduler
 from processes import python
 
 REPO = "me/packages"
@@ -111,8 +111,7 @@ def test_only_what_is_needed_is_downloaded_and_all_from_one_commit(hub, toy_pack
     assert fetched == {f"{head}/{built.folder}/{file}" for file in ("manifest.json", "Block.pt2")}
 
 
-@pytest.mark.parametrize("has_markers", [True, False], ids=["today", "format 1 as released"])
-def test_requests_do_not_grow_with_packages_of_the_same_class_that_do_not_fit(hub, toy_package, has_markers):
+def test_requests_do_not_grow_with_packages_of_the_same_class_that_do_not_fit(hub, toy_package):
     def files_of(name, fits):
         folder, built = toy_package
         graphs = built.graphs
@@ -120,9 +119,7 @@ def test_requests_do_not_grow_with_packages_of_the_same_class_that_do_not_fit(hu
             fingerprints = dict.fromkeys(("fingerprint", "unquantized_fingerprint"), digest(name))
             graphs = tuple(each.model_copy(update=fingerprints) for each in graphs)
         built.model_copy(update={"name": name, "graphs": graphs}).write(folder)
-        files = {
-            each.name: each.read_bytes() for each in folder.iterdir() if has_markers or each.suffix != MARKER
-        }
+        files = {each.name: each.read_bytes() for each in folder.iterdir()}
         files |= {} if fits else {graphs[0].structure_file: json.dumps({"width": name}).encode()}
         return {f"{name}/{built.environment.variant}/{file}": data for file, data in files.items()}
 
@@ -134,10 +131,15 @@ def test_requests_do_not_grow_with_packages_of_the_same_class_that_do_not_fit(hu
         return len(hub.requests)
 
     assert requests(1) >= requests(1000) <= 8
-    if has_markers:
-        hub.requests.clear()
-        assert "is for another structure" in aotpress.load(toys.stack().double(), REPO).reasons[0]
-        assert len(hub.requests) <= 8
+    hub.requests.clear()
+    assert "is for another structure" in aotpress.load(toys.stack().double(), REPO).reasons[0]
+    assert len(hub.requests) <= 8
+
+
+def test_a_package_without_markers_is_found(toy_package):
+    for file in toy_package[0].glob(f"*{MARKER}"):
+        file.unlink()
+    assert len(aotpress.load(toys.stack(), toy_package[0].parents[1], strict=True).patched) == 3
 
 
 def test_a_pinned_revision_stays(hub, toy_package):

@@ -11,7 +11,8 @@ SCRIPT = """
 import json, os, re, resource, signal, sys, threading, time
 from pathlib import Path
 import torch, aotpress, toys
-from aotpress.serving import runtime, traces
+from aotpress.serving import runtime
+from aotpress.tracing import cache as traces
 
 model, call = toys.stack(), toys.inputs()
 expected = model(*call)

@@ -13,9 +13,9 @@ import toys
 from aotpress.config import read_config
 from aotpress.core.modules.components import named_modules
 from aotpress.precision.apply import quantize
-from fake_zerogpu import PREAMBLE, FakeScheduler
+from fakes.zerogpu import PREAMBLE, FakeScheduler
 from loras import Twins
-from processes import TESTS, environment, python
+from processes import SMALL_WAN, TESTS, environment, python
 
 
 class Adapted(nn.Module):
@@ -69,7 +69,7 @@ def test_a_module_that_does_not_fit_at_load_is_taken_up_when_it_does(toy_store):
 def test_a_model_that_the_space_has_quantised_is_served_if_it_fits(built):
     twins = Twins("tiny-wan")
     twins.do(lambda pipe: quantize(named_modules(pipe), read_config("tiny-wan").quantize))
-    aotpress.load(twins.ours, built("tiny-wan")[0], strict=True)
+    aotpress.load(twins.ours, built(SMALL_WAN)[0], strict=True)
     twins.runs_compiled()
 
 
@@ -100,10 +100,10 @@ print(aotpress.report(model))
     with FakeScheduler() as scheduler:
         space = python("-c", PREAMBLE + script, toy_store, **scheduler.variables)
     assert "3 modules are patched, and no call has been counted yet." in space.stdout, space.stderr
-    *_, share, reason, cure = space.stdout.splitlines()
+    *_, share, reason = space.stdout.splitlines()
     assert share == "aotpress: 3 modules are patched, and 9 of 12 calls ran compiled (75%)."
     assert "has size 33 in dim 1" in reason
-    assert cure == "  Widen that axis's `range` in the config, and build again."
+    assert reason.endswith("built for 4 to 32. Widen that axis's `range` in the config, and build again.")
 
 
 def test_a_round_trip_beside_the_oldest_libraries(built, hub):

@@ -42,10 +42,7 @@ def test_random_weights_are_laid_out_like_a_checkpoint(hub, tmp_path, name):
     assert not any(request.path.endswith(".safetensors") for request in hub.requests)
     real = pipeline(tmp_path, "model = 'https://huggingface.co/me/model/tree/main'")
     for pipe in (made, from_configs):
-        assert (
-            Structure.of(pipe.transformer).fingerprint.entries
-            == Structure.of(real.transformer).fingerprint.entries
-        )
+        assert Structure(pipe.transformer).entries == Structure(real.transformer).entries
     torch.testing.assert_close(real.transformer.state_dict(), made.transformer.state_dict())
     assert all(weight.any() for part in components(made).values() for weight in part.parameters())
 

@@ -6,7 +6,7 @@ import pytest
 
 import aotpress
 from aotpress.config import parse_config, portable_files, read_config
-from fake_jobs import really
+from fakes.jobs import really
 from processes import cli, printed_json, python
 
 CONFIG = """

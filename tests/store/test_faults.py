@@ -18,7 +18,7 @@ from aotpress.building import workflow
 from aotpress.events import Log
 from aotpress.format.manifest import BuildKey
 from aotpress.store import open_store
-from loopback import Reply
+from fakes.loopback import Reply
 
 REPO = "me/packages"
 

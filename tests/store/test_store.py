@@ -5,8 +5,8 @@ import pytest
 import aotpress
 import toys
 from aotpress.store import open_store
-from fake_hub import READER, WRITER
-from loopback import Reply
+from fakes.hub import READER, WRITER
+from fakes.loopback import Reply
 
 REPO = "me/packages"
 

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-import copies
 from aotpress.errors import Error
 from aotpress.hub import requests
 from aotpress.jobs import follower
@@ -20,6 +19,7 @@ from aotpress.ui.service import AppService
 from aotpress.ui.store import cache as store_cache
 from aotpress.ui.store import visibility
 from aotpress.ui.web import views
+from fakes import copies
 from processes import eventually
 
 REPO = "me/aoti"
@@ -59,8 +59,7 @@ def _serve(connection, variables, repo):
     constants.HUGGINGFACE_CO_URL_TEMPLATE = constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
     constants.HF_HUB_DISABLE_XET = True
     hurry()
-    shipped = {name: path for name, path in store_cache.shipped().items() if name == "tiny-flux"}
-    store_cache.shipped = lambda: shipped
+    store_cache.shipped = lambda: ["tiny-flux"]
     service = AppService(open_store(repo), copies.executor)
     while True:
         caller, method, arguments = connection.recv()

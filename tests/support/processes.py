@@ -14,6 +14,7 @@ import psutil
 
 SUPPORT = Path(__file__).parent
 TESTS = SUPPORT.parent
+SMALL_WAN = SUPPORT / "tiny-wan.toml"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 # On a Space, Gradio listens on all interfaces for requests to reload.
 _NO_RELOADING = """

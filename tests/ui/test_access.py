@@ -11,12 +11,12 @@ from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect
 from starlette.requests import Request
 
-import real_models
 from aotpress.config import read_config
 from aotpress.errors import RefusedError
 from aotpress.ui.auth.access import identify
-from fake_hub import WRITER, account
-from fake_sign_in import FakeSignIn
+from fakes import real_models
+from fakes.hub import WRITER, account
+from fakes.sign_in import FakeSignIn
 from pages import build, tab
 from processes import app, eventually
 

@@ -6,16 +6,21 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from fake_frame import FakeFrame
-from fake_hub import WRITER, account
-from fake_sign_in import FakeSignIn
-from fake_zerogpu import PREAMBLE, FakeScheduler
+from fakes.frame import FakeFrame
+from fakes.hub import WRITER, account
+from fakes.sign_in import FakeSignIn
+from fakes.zerogpu import PREAMBLE, FakeScheduler
 from processes import app, eventually
 
 CONFIGS = {"first": "norm_out", "second": "time_text_embed", "third": "x_embedder"}
 UNQUEUED = """
-from aotpress.ui import page
+from aotpress.ui.web import page
 page._WITH_TOKEN = page._QUIET
+"""
+COPYING = """
+from fakes import copies
+from aotpress.building import run_build
+run_build.run_build = copies.executor
 """
 HIDDEN_TAB = "() => Object.defineProperty(document, 'visibilityState', {value: 'hidden', configurable: true})"
 
@@ -33,14 +38,14 @@ def space(hub, browser, toolkit, tmp_path):
     }
 
     @contextmanager
-    def space(preamble=""):
+    def space(preamble="", **more):
         with (
             FakeScheduler() as scheduler,
             FakeSignIn() as provider,
             app(
                 tmp_path,
                 PREAMBLE + preamble,
-                **variables | toolkit | scheduler.variables | provider.variables,
+                **variables | more | toolkit | scheduler.variables | provider.variables,
             ) as server,
             FakeFrame(browser, "team/press", server.url) as frame,
         ):
@@ -57,12 +62,12 @@ def space(hub, browser, toolkit, tmp_path):
     return space
 
 
-def test_one_click_publishes_three_configs_on_the_visitors_quota(hub, space):
+def test_one_click_publishes_three_configs_on_the_visitors_quota(hub, space, toy_store, tmp_path):
     def published():
         tab.wait_for_timeout(200)  # Playwright answers the frame only while it is called
         return {path.partition("/")[0] for path in hub.files("team/aoti") if path.endswith("manifest.json")}
 
-    with space() as running:
+    with space(COPYING, ORIGINAL=toy_store, BUILT=tmp_path / "built") as running:
         scheduler, (tab, page) = running.scheduler, running.signed_in()
         # No token outlives the start of a build.
         scheduler.intercept = lambda request: scheduler.expire_tokens() if request.path == "/allow" else None

@@ -7,19 +7,20 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect
 
-import copies
-import real_models
 from aotpress.config import read_config
 from aotpress.environment import detect
-from fake_jobs import until_cancelled
-from loopback import Reply
+from fakes import copies, real_models
+from fakes.jobs import until_cancelled
+from fakes.loopback import Reply
 from pages import build, confirm, tab, tick
 from processes import app
 
 REPO = "me/aoti"
 PREAMBLE = """
-import copies, forked_server
-from aotpress.ui import page, store_cache
+import forked_server
+from fakes import copies
+from aotpress.ui.store import cache as store_cache
+from aotpress.ui.web import page
 page.run_in_worker = copies.executor
 forked_server.hurry()
 store_cache._FRESH_SECONDS = store_cache._PATIENCE_SECONDS = 3

@@ -3,20 +3,23 @@
 import io
 import json
 import re
+import shutil
 from contextlib import suppress
 
 import httpx
 import numpy as np
 import psutil
 import pytest
+import torch
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 from PIL import Image
 from playwright.sync_api import expect
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-import copies
 from aotpress.environment import Environment
+from fakes import copies
+from fork_server import FRESH
 from pages import build, confirm, tab, tick
 from processes import app, eventually, python
 
@@ -37,6 +40,7 @@ def server(home):
         TORCHINDUCTOR_CACHE_DIR=cache_dir(),
         CUDA_VISIBLE_DEVICES="",
         GRADIO_SERVER_NAME="0.0.0.0",
+        **FRESH,
     ) as process:
         yield process
 
@@ -80,7 +84,7 @@ def test_a_plain_request_may_leave_out_the_last_arguments(server, endpoint, data
     assert answer in httpx.get(f"{address}/{event}", timeout=60).text  # our refusal; Gradio's has no text
 
 
-def test_one_click_publishes_even_if_the_tab_closes_and_the_next_one_skips(visit, server, home):
+def test_one_click_publishes_even_if_the_tab_closes_and_the_next_one_skips(visit, server, home, shared_store):
     page = visit(server.url)
     expect(page.get_by_label("ddpm-cifar10")).to_be_checked()
     expect(page.get_by_role("checkbox", checked=True)).to_have_count(1)
@@ -92,6 +96,8 @@ def test_one_click_publishes_even_if_the_tab_closes_and_the_next_one_skips(visit
     expect(page.get_by_role("log")).to_contain_text(re.compile(r", [1-9] s \.\.\."))  # it moves
     page.close()
     eventually(lambda: list(home.glob("packages/tiny-flux/*/manifest.json")))
+    if not torch.cuda.is_available():  # so that no other test has to build it
+        shared_store("tiny-flux", lambda store: shutil.copytree(home / "packages", store))
 
     page = visit(server.url)
     expect(page.locator("#results .published")).to_be_visible()
@@ -218,7 +224,8 @@ def test_the_list_is_grouped_and_filtered_and_what_is_typed_outlasts_a_reload(vi
     page = visit(server.url)
     flux = page.locator(".family", has=page.get_by_label("flux-dev", exact=True))
     expect(flux.locator(".model")).to_have_text(
-        [re.compile(each) for each in ("bf16", r"fp8\s+missing\s+not here", "fast")], use_inner_text=True
+        [re.compile(each) for each in ("bf16", r"FP8\s+missing\s+not here", "8-bit attention")],
+        use_inner_text=True,
     )
     expect(page.get_by_label("tiny-flux")).to_be_hidden()
     page.get_by_label("Filter the configs").fill("FLUX klein")
@@ -231,8 +238,8 @@ def test_the_list_is_grouped_and_filtered_and_what_is_typed_outlasts_a_reload(vi
     expect(page.get_by_role("alert")).to_contain_text("Publish to models/owner/name")
     tab(page, "Add a model")
     page.locator("#toml textarea").fill("model = 'half/typed")
-    page.context.set_offline(True)
-    page.wait_for_timeout(3000)
+    with page.expect_event("requestfailed"):
+        page.context.set_offline(True)
     page.context.set_offline(False)
 
     page.route("**/run/predict*", lambda route: route.abort())
@@ -252,7 +259,12 @@ def test_the_catalogue_pages_filters_and_compares_precisions(visit, server, home
     environment = Environment(torch="2.8.0", cuda="12.8", architecture="sm120", hardware="a GPU")
     for name in (*(f"model-{number:02}" for number in range(20)), "model-19-fp8"):
         folder = home / "packages" / name / environment.variant
-        copies.copy(built("tiny-flux")[0], folder, name=name, environment=environment).write(folder)
+        changes = {
+            "name": name,
+            "environment": environment,
+            "quantization": {"": "fp8"} if "fp8" in name else {},
+        }
+        copies.copy(built("tiny-flux")[0], folder, **changes).write(folder)
     client, page = Client(server.url, verbose=False), visit(server.url)
     client.predict(toml="extends = 'tiny-flux'", name="read-again", api_name="/add_model")
 
@@ -263,7 +275,7 @@ def test_the_catalogue_pages_filters_and_compares_precisions(visit, server, home
     expect(page.locator(".package")).to_have_count(5)
     family = page.locator(".package", has_text="model-19")
     expect(family.locator(".precision")).to_have_text(
-        [re.compile(r"(full precision|fp8)\s+\d\.\d\dx\s+(PSNR|identical)")] * 2
+        [re.compile(rf"{label}\s+\d\.\d\dx\s+(PSNR|identical)") for label in ("full precision", "FP8")]
     )
     family.locator("summary").first.click()
     expect(family.locator(".side-by-side figcaption")).to_have_text(["Eager", "model-19", "model-19-fp8"])

@@ -11,16 +11,16 @@ from itertools import product
 
 import pytest
 
-import copies
 from aotpress import jobs
 from aotpress.config import read_config
 from aotpress.errors import ConfigError, RefusedError
 from aotpress.store import open_store
 from aotpress.ui.runs.record import FINAL_STATUSES
-from fake_hub import WRITER, account
-from fake_jobs import HARDWARE, until_cancelled
+from fakes import copies
+from fakes.hub import WRITER, account
+from fakes.jobs import HARDWARE, until_cancelled
+from fakes.loopback import Reply
 from forked_server import MATRIX, REPO, VISITOR, agrees, statuses
-from loopback import Reply
 from processes import eventually
 
 ONE = MATRIX.model_copy(update={"names": ("first",), "flavors": ("h200",)})

@@ -7,11 +7,11 @@ from itertools import count, takewhile
 
 import pytest
 
-import copies
 from aotpress.ui.runs.record import Options
-from fake_jobs import until_cancelled
+from fakes import copies
+from fakes.jobs import until_cancelled
+from fakes.loopback import Reply
 from forked_server import MATRIX, REPO, SEEN_AS, agrees, statuses
-from loopback import Reply
 from processes import eventually
 
 
@@ -197,3 +197,11 @@ def test_the_page_and_the_command_line_find_jobs_by_their_labels_alone(hub, star
         code, out, err = call("jobs", *arguments, "--to", REPO)
         assert (code, out.count("published"), err.count("so no other is submitted")) == (0, 2, 2)
     assert len(hub.jobs) == 2
+
+
+def test_an_added_config_has_the_precisions_and_one_that_has_their_name_comes_first(hub, start):
+    own = b"extends = 'tiny-flux'\nlisted_precisions = ['fp8', 'fast']"
+    hub.commit(REPO, {"_added/own.toml": own, "_added/own-fast.toml": b"extends = 'tiny-flux'"})
+    with start() as server:
+        labels = {name: each.plan.label for name, each in server.ask("configs").items()}
+    assert labels == {"own": "", "own-fp8": "FP8", "own-fast": "", "tiny-flux": ""}

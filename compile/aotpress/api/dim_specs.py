@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..compiler.capture.targets import denoisers
 from ..compiler.shapes.dynamic import DimRef, declared_dims
-from ..config import Axis, read_config, shipped
+from ..config import Axis, model_files, read_config
 from ..core.calls.call import Call
 from ..core.modules.components import components
 from ..errors import ConfigError
@@ -77,7 +77,7 @@ def family_axes(model: Any, calls: Sequence[Call]) -> dict[str, Axis]:
     classes = {type(part).__name__ for part in components(model).values()}
     same_family = [
         config
-        for config in map(read_config, shipped())
+        for config in map(read_config, model_files())
         if config.model
         and config.axes
         and isinstance(spec := config.random.get("transformer"), dict)

@@ -29,7 +29,6 @@ from ..events import Log, to_logger
 from ..format.manifest import Manifest, digest
 from ..format.signature import axis_name
 from ..lora.layers import without_lora
-from ..precision.schemes import NONE
 from ..serving.guard.candidate import Candidate
 from ..serving.load.loader import remember, search
 from ..serving.load.patcher import Patcher
@@ -114,10 +113,7 @@ class _Optimizer:
         return Patcher(model) if store is None else search(model, store, name, wanted=self._is_wanted)
 
     def _is_wanted(self, manifest: Manifest) -> bool:
-        schemes = set(manifest.quantization.values()) - {NONE}
-        return schemes == set(self.config.quantize.values()) and not (
-            manifest.failures or manifest.quantizes_attention
-        )
+        return manifest.label == self.config.plan.label and not manifest.failures
 
     def _build(self, force: bool, log: Log) -> Patcher:
         if self.store is not None:
@@ -212,7 +208,7 @@ def _name(pipeline: Any, request: list[Any]) -> str:
         return [type(value).__name__, str(getattr(value, "shape", None) or getattr(value, "size", None))]
 
     targets = find_targets(pipeline, None).values()
-    structures = sorted({Structure.of(without_lora(target)).fingerprint.digest for target in targets})
+    structures = sorted({Structure(without_lora(target)).digest for target in targets})
     return (
         f"{axis_name(type(pipeline).__name__)[:60] or 'model'}-{digest([structures, outline(request)])[:10]}"
     )

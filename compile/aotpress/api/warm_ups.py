@@ -59,14 +59,9 @@ def warm_ups(
         with suppress(RuntimeError):  # a pipeline of mixed dtypes may run under autocast only
             run()
 
-    return [
-        partial(way, run) for run in runs for way in (under_autocast, without)
-    ]  # later calls may be either
+    return [partial(way, run) for run in runs for way in (under_autocast, without)]  # calls may be either
 
 
 def _parameters(pipeline: Any) -> list[str]:
-    return list(
-        inspect.signature(
-            pipeline.forward if isinstance(pipeline, nn.Module) else pipeline.__call__
-        ).parameters
-    )
+    entry = pipeline.forward if isinstance(pipeline, nn.Module) else pipeline.__call__
+    return list(inspect.signature(entry).parameters)

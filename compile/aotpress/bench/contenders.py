@@ -16,11 +16,14 @@ from ..building.package import build
 from ..compiler.capture.calls import CallGroup, capture, first_call
 from ..compiler.shapes.dynamic import dynamic_dims
 from ..config import Config, read_config
+from ..config.precisions import lineage
 from ..core.calls.call import Call
 from ..environment import detect
 from ..errors import BuildError
 from ..events import Log
 from ..lora.layers import lora_removed
+from ..precision.attention import FULL
+from ..precision.presets import PRECISIONS, split_name
 from ..serving.guard.guard import Guard
 from ..serving.load.loader import load, report
 from ..serving.report import Report
@@ -169,7 +172,6 @@ class Fallback(Eager):
             Guard(module, path, [], shared, strict=False).install()
 
 
-FP8, FAST = "-fp8", "-fast"
 CONTENDERS = {
     "eager": Eager(),
     "torch.compile": TorchCompile(),
@@ -178,27 +180,16 @@ CONTENDERS = {
     "aotpress": Aotpress(),
     "fallback": Fallback(),
 }
-NAMES = [*CONTENDERS, *(name + precision for precision in (FP8, FAST) for name in CONTENDERS)]
+NAMES = [*CONTENDERS, *(f"{name}-{precision}" for precision in PRECISIONS for name in CONTENDERS)]
 DEFAULT = ("eager", "torch.compile", "spaces", "aotpress")
 
 
-def split(name: str) -> tuple[str, str]:
-    """Into a key of `CONTENDERS`, and the suffix of its precision."""
-    suffix = next((each for each in (FP8, FAST) if name.endswith(each)), "")
-    return name.removesuffix(suffix), suffix
-
-
 def config_for(name: str, config: Config) -> Config:
-    """The twin of `config` with that suffix, or else `config` in that precision."""
-    suffix = split(name)[1]
+    """`config` in the precision that a contender's name ends in, as a build of that name would read it."""
     if name == "eager":
-        return config.model_copy(update={"quantize": {}, "attention": "full"})
-    is_fp8 = "fp8" in config.quantize.values()
-    if not suffix or (is_fp8 and (suffix == FP8 or config.attention == "8bit")):
+        return config.model_copy(update={"quantize": {}, "attention": FULL})
+    if (precision := split_name(name)[1]) in (None, *lineage(config.precision)):
         return config
-    if (twin := config.path(f"{config.name.removesuffix(FP8)}{suffix}.toml")).is_file():
-        found = read_config(twin).model_copy(update={"random": config.random})
-        return found.randomised() if config.is_randomised else found
-    if suffix == FP8:
-        return config.model_copy(update={"name": config.name + FP8, "quantize": {"targets": "fp8"}})
-    return config_for(FP8, config).model_copy(update={"name": config.name + FAST, "attention": "8bit"})
+    file = config.file.with_stem(f"{config.file.stem}-{precision}")
+    found = read_config(file).model_copy(update={"random": config.random})
+    return found.randomised() if config.is_randomised else found

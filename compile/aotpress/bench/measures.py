@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,9 +52,8 @@ def peak_matmul(dtype: torch.dtype, device: str) -> tuple[Callable[[], object], 
     if dtype.itemsize > 1:
         return lambda: a @ b.t(), 2 * size**3
     one = torch.ones((), device=device)
-    return lambda: torch._scaled_mm(
-        a, b.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True
-    ), 2 * size**3
+    matmul = partial(torch._scaled_mm, a, b.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return matmul, 2 * size**3
 
 
 def relative_error(actual: Any, expected: Any) -> float:

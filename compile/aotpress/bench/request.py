@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from ..core.modules.components import components
-from ..core.timing import seconds
+from ..core.timing import timed
 from .measures import peak_gigabytes
 
 _WHOLE = ""
@@ -43,12 +43,12 @@ def time_requests(
 def _timed(model: Any, run: Callable[[], object]) -> Request:
     spent: dict[str, float] = defaultdict(float)
 
-    def timed(part: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    def timing(part: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(method)
         def entry(*args: Any, **kwargs: Any) -> Any:
-            results = []
-            spent[part] += seconds(lambda: results.append(method(*args, **kwargs)))
-            return results[0]
+            result, seconds = timed(lambda: method(*args, **kwargs))
+            spent[part] += seconds
+            return result
 
         return entry
 
@@ -57,7 +57,7 @@ def _timed(model: Any, run: Callable[[], object]) -> Request:
             for entry in (each for each in _ENTRIES if name and hasattr(component, each)):
                 part = name if entry == "forward" else f"{name}.{entry}"
                 stack.enter_context(
-                    mock.patch.object(component, entry, timed(part, getattr(component, entry)))
+                    mock.patch.object(component, entry, timing(part, getattr(component, entry)))
                 )
-        peak = peak_gigabytes(model, timed(_WHOLE, run))
+        peak = peak_gigabytes(model, timing(_WHOLE, run))
     return Request(spent.pop(_WHOLE), dict(spent), peak)

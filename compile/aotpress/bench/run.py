@@ -30,14 +30,16 @@ from ..core.timing import milliseconds, seconds
 from ..environment import detect
 from ..events import Log
 from ..format.manifest import digest
-from ..precision.apply import Originals, require_support, swap
+from ..precision.apply import Originals, swap
+from ..precision.plan import PrecisionPlan
+from ..precision.presets import split_name
 from ..precision.schemes import names_for, scheme
 from ..serving.guard.guard import guard_of
 from ..sources.base import SampledWorkload
 from ..sources.components import dtype_of
 from ..store import Location, open_store
 from . import measures
-from .contenders import CONTENDERS, Setup, config_for, split
+from .contenders import CONTENDERS, Setup, config_for
 from .fresh import in_a_fresh_process
 from .lora import RandomLora
 from .request import time_requests
@@ -78,6 +80,8 @@ class BenchmarkResult:
     request_parts: dict[str, float] | None = None
     """The seconds of that in each component."""
     request_peak_gb: float | None = None
+    precision: str | None = None
+    """The label of its plan, or else its dtype."""
 
 
 @dataclass
@@ -236,7 +240,7 @@ class Benchmark:
 
     def _time_switches(self, lora: RandomLora) -> None:
         """Loading a LoRA costs every contender the same, so only the step after it is timed."""
-        extra = {name: list[float]() for name in self._states if split(name)[0] in _SWITCHING}
+        extra = {name: list[float]() for name in self._states if split_name(name)[0] in _SWITCHING}
         for _ in range(3):
             self.switch("")
             lora.switch()
@@ -247,10 +251,11 @@ class Benchmark:
             self._states[name].result.switch_ms = 1000 * statistics.median(found)
 
     def _prepare(self, name: str, state: _ContenderState) -> None:
-        contender, config = CONTENDERS[split(name)[0]], config_for(name, self._config)
-        require_support(config.quantize, detect())
-        state.weights = self._weights(config)
-        is_ours = name.startswith("aotpress")
+        contender, config = CONTENDERS[split_name(name)[0]], config_for(name, self._config)
+        config.plan.require_support(detect())
+        state.weights, is_ours = self._weights(config), name.startswith("aotpress")
+        plan = config.plan if is_ours else PrecisionPlan(quantization=config.quantize)
+        state.result.precision = plan.label or self._config.dtype
         published = (
             is_ours and state_of(config.build_key(), self._store.listing(), detect()).status == "published"
         )
@@ -261,9 +266,8 @@ class Benchmark:
         else:
             config = config.model_copy(update={"auxiliary": ()})
         # The count of blocks changes no graph, so a cut-down model's builds serve the whole one.
-        key = digest([config.model_copy(update={"random": {}}).build_key().model_dump(), detect().variant])[
-            :8
-        ]
+        build_key = config.model_copy(update={"random": {}}).build_key()
+        key = digest([build_key.model_dump(), detect().variant])[:8]
         suffix = f"-lora{self._lora_rank}" if self._lora and not is_ours else ""
         folder = self._folder / f"{self._config.name}-{name}-{key}{suffix}"
         setup = Setup(
@@ -312,9 +316,9 @@ class Benchmark:
         """Contenders of one precision share their weights."""
         key = digest(config.quantize)
         if key not in self._quantized:
-            with quantized(self._workload.model, config, restore=True) as precision:
-                self._originals |= precision.originals
-                self._quantized[key] = {layer: layer.weight for layer in precision.originals}
+            with quantized(self._workload.model, config, restore=True) as found:
+                self._originals |= found.originals
+                self._quantized[key] = {layer: layer.weight for layer in found.originals}
         return self._quantized[key]
 
     def _guard_microseconds(self) -> float | None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 from ..compiler.capture.calls import Capture, capture
 from ..compiler.capture.targets import find, find_auxiliary, lora_targets, targets_of
 from ..compiler.graphs import Compiler
 from ..compiler.inductor.generate import start_workers
-from ..compiler.quantize import Precision, quantized
+from ..compiler.quantize import quantized
 from ..compiler.shapes.dynamic import declared_dims, declared_integers
 from ..compiler.stock_format import StockFormat
 from ..compiler.verify.coverage import coverage
@@ -23,9 +25,9 @@ from ..environment import Environment
 from ..errors import BuildError, ConfigError
 from ..events import Log
 from ..format.graph import Graph, speedup
-from ..format.manifest import BuildKey, Manifest, Package, Samples, VerifiedPackage, abridged
+from ..format.manifest import BuildKey, Manifest, Package, VerifiedPackage, abridged
 from ..lora.layers import lora_removed
-from ..precision.apply import require_support
+from ..precision.attention import FULL
 from ..serving.load.loader import unpatched
 from ..sources.base import Workload
 from ..version import __version__
@@ -56,103 +58,82 @@ def compiling(
 
     With `restore`, a model that the config quantises gets its own weights back at the end.
     """
-    require_support(config.quantize, environment)
+    config.plan.require_support(environment)
     start_workers(environment)
+    if build_key.stock_format and config.auxiliary:
+        log.info("the stock format has no place for `auxiliary` modules, so they are left out")
+        config = config.model_copy(update={"auxiliary": ()})
     model, targets = workload.model, targets_of(workload.model, config)
     lora = lora_targets(model, targets, config.lora, log)
+    compiler = Compiler(folder, environment, config, build_key.max_autotune, lora, log)
+    stock = StockFormat(model, workload.examples, compiler.passes, compiler.options, config.gate, log)
+    check = stock.require_supported if build_key.stock_format else lambda _: None
     with (
         unpatched(model),
         lora_removed(*targets.values()),
-        quantized(model, config, restore) as precision,
+        quantized(model, config, restore) as layers,
         frozen(),
     ):
-        yield Compilation(workload, config, build_key, environment, precision, lora, folder, log)
-
-
-class Compilation:
-    """Making one captures the calls, exports the graphs and generates their kernels."""
-
-    def __init__(
-        self,
-        workload: Workload,
-        config: Config,
-        build_key: BuildKey,
-        environment: Environment,
-        precision: Precision,
-        lora: Collection[str],
-        folder: Path,
-        log: Log,
-    ) -> None:
-        self._workload = workload
-        self._config = config
-        self._build_key = build_key
-        self._environment = environment
-        self._precision = precision
-        self._folder = folder
-        self._log = log
-
-        if build_key.stock_format and config.auxiliary:
-            log.info("the stock format has no place for `auxiliary` modules, so they are left out")
-            config = config.model_copy(update={"auxiliary": ()})
-        compiler = self._compiler = Compiler(folder, environment, config, build_key.max_autotune, lora, log)
         with log.stage("capture"):
-            traced = capture_calls(workload, config, seed=1)
-        self._stock = StockFormat(
-            workload.model, workload.examples, compiler.passes, compiler.options, config.gate, log
-        )
-        check = self._stock.require_supported if build_key.stock_format else lambda _: None
-        check(traced)
-        descent = compile_in_parts(compiler, workload, config, traced, check, log)
-        self._traced, self._splits = descent.traced, descent.splits
-        compiler.require_any()
+            check(traced := capture_calls(workload, config, seed=1))
+        traced, parts, splits = compile_in_parts(compiler, workload, config, traced, check, log)
         with log.stage("capture fresh inputs"):
-            served = {
-                path: each for path, each in named_modules(workload.model).items() if path in compiler.paths
-            }
-            like = self._traced if workload.may_be_interrupted else None
-            self._fresh = capture(served, workload.examples(2), like, descent.parts)
+            served = {path: each for path, each in named_modules(model).items() if path in compiler.paths}
+            fresh = capture(
+                served, workload.examples(2), traced if workload.may_be_interrupted else None, parts
+            )
+        package = Package(
+            name=build_key.name,
+            environment=environment,
+            quantization=layers.rules,
+            attention=config.attention,
+            graphs=(),
+            splits=splits,
+        )
+        verifier = Verifier(package, folder, traced, fresh, config.gate, layers.originals, log)
+        yield Compilation(
+            workload, config, compiler, verifier, stock if build_key.stock_format else None, log
+        )
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """A package whose graphs are exported, and whose kernels are generated."""
+
+    workload: Workload
+    config: Config
+    compiler: Compiler
+    verifier: Verifier
+    stock: StockFormat | None
+    log: Log
 
     def finish(self) -> VerifiedPackage:
         """Wait for the C++ compiler, and put each graph through the gate."""
-        compiler, gate, log = self._compiler, self._config.gate, self._log
-        empty = Package(name=self._build_key.name, environment=self._environment, graphs=())
-        verifier = Verifier(
-            empty, self._folder, self._traced, self._fresh, gate, self._precision.originals, log
-        )
+        compiler, verifier, log = self.compiler, self.verifier, self.log
         verified = list(map(verifier.verify, compiler.finish()))
-        _require_outputs(self._config, verified)
+        _require_outputs(self.config, verified)
         with log.stage("time the graphs"):
             graphs = self._without_slower_auxiliary(list(map(verifier.measure, verified)))
             share = self._coverage([graph for graph in graphs if not graph.auxiliary])
-
-        compiled = Package(
-            name=empty.name,
-            environment=empty.environment,
-            quantization=self._precision.rules,
-            graphs=graphs,
-            failures=tuple(dict.fromkeys(compiler.failures)),
-            splits=self._splits,
-        )
-        package = VerifiedPackage(
-            name=compiled.name,
-            environment=compiled.environment,
-            quantization=compiled.quantization,
-            graphs=graphs,
-            failures=compiled.failures,
-            inductor_options=compiler.options,
-            passes={name: each.version for name, each in compiler.passes.items()},
-            stock=self._stock.make(compiled, self._folder, self._traced)
-            if self._build_key.stock_format
-            else None,
-            splits=compiled.splits,
-            coverage=share,
-        )
+        found = {
+            "attention": self.config.attention if any(each.quantized_attention for each in graphs) else FULL,
+            "graphs": graphs,
+            "failures": tuple(dict.fromkeys(compiler.failures)),
+            "inductor_options": compiler.options,
+            "passes": {name: each.version for name, each in compiler.passes.items()},
+            "coverage": share,
+        }
+        package = VerifiedPackage.model_validate(dict(verifier.package) | found)
+        if self.stock:
+            package = package.model_copy(
+                update={"stock": self.stock.make(package, verifier.folder, verifier.traced)}
+            )
         covered = f", in {share:.0%} of a step's time" if share is not None else ""
         log.info(f"verified: maxdiff {package.maxdiff:.2e}, speed-up {package.speedup:.2f}x{covered}")
         if package.covers_little:
             log.warning("this package covers less than half of a step, so the model gains little from it")
         if package.slower_than_eager:
-            log.warning(f"this package is slower than eager on {self._environment.hardware}")
+            log.warning(f"this package is slower than eager on {package.environment.hardware}")
         return package
 
     def _without_slower_auxiliary(self, graphs: Sequence[Graph]) -> tuple[Graph, ...]:
@@ -161,16 +142,16 @@ class Compilation:
         for modules in dict.fromkeys(graph.modules for graph in graphs if graph.auxiliary):
             own = [graph for graph in graphs if graph.modules == modules]
             is_kept = (gain := speedup(own) or 0) > 1
-            self._log.info(f"{modules[0]} is {'kept' if is_kept else 'left to eager'}, at {gain:.2f}x")
+            self.log.info(f"{modules[0]} is {'kept' if is_kept else 'left to eager'}, at {gain:.2f}x")
             for graph in () if is_kept else own:
                 slower.add(graph.name)
                 for file in (*graph.binaries, graph.structure_file):
-                    (self._folder / file).unlink()
+                    (self.verifier.folder / file).unlink()
         return tuple(graph for graph in graphs if graph.name not in slower)
 
     def _coverage(self, graphs: Sequence[Graph]) -> float | None:
-        workload = self._workload
-        modules, targets = named_modules(workload.model), targets_of(workload.model, self._config)
+        workload = self.workload
+        modules, targets = named_modules(workload.model), targets_of(workload.model, self.config)
         return coverage(modules, targets, graphs, workload.examples(1)[0], workload.may_be_interrupted)
 
 
@@ -197,15 +178,7 @@ def capture_calls(workload: Workload, config: Config, seed: int) -> Capture:
 
 
 def make_manifest(
-    package: VerifiedPackage,
-    config: Config,
-    build_key: BuildKey,
-    *,
-    model_commit: str | None = None,
-    samples: Samples | None = None,
-    gpu_seconds: float | None = None,
-    gpu_size: str | None = None,
-    command: str | None = None,
+    package: VerifiedPackage, config: Config, build_key: BuildKey, **of_the_run: Any
 ) -> Manifest:
     """The one place where a build's manifest is made. Nothing changes it afterwards."""
     return Manifest(
@@ -214,11 +187,7 @@ def make_manifest(
         created=datetime.now(timezone.utc).replace(microsecond=0),
         config=abridged(config.settings()),
         model=config.model,
-        model_commit=model_commit,
-        samples=samples,
-        gpu_seconds=gpu_seconds,
-        gpu_size=gpu_size,
-        command=command,
+        **of_the_run,
     )
 
 

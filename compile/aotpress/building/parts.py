@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from ..compiler.capture.calls import CallGroup, Capture, capture
 from ..compiler.capture.parts import axes_of_part, blocks_of, largest_parts
@@ -12,14 +12,12 @@ from ..compiler.capture.targets import find_auxiliary
 from ..compiler.graphs import Compiler, Uncompiled
 from ..config import Axis, Config
 from ..core.modules.components import named_modules
-from ..errors import BuildError
 from ..events import Log
 from ..paths import contains
 from ..sources.base import Workload
 
 
-@dataclass(frozen=True)
-class Descent:
+class Compiled(NamedTuple):
     traced: Capture
     """The calls of the modules that have graphs."""
     parts: frozenset[str]
@@ -34,7 +32,7 @@ def compile_in_parts(
     traced: Capture,
     check: Callable[[Capture], None],
     log: Log,
-) -> Descent:
+) -> Compiled:
     """`traced` has the calls of the targets and the auxiliary modules. `check` gets those of the parts."""
 
     def declared_axes(group: CallGroup) -> dict[str, Axis]:
@@ -45,9 +43,10 @@ def compile_in_parts(
     others = traced.without(main.paths)
     for path in sorted(auxiliary.keys() - traced.paths):
         log.warning(f"the examples never call the auxiliary module {path}, so it stays eager")
-    if not (config.targets or config.axes):
-        compiler.splittable = {path for path in main.paths if blocks_of(modules, path)}
-    refused = refusals = compiler.start(main, modules, declared_axes)
+    splittable = (
+        [] if config.targets or config.axes else [path for path in main.paths if blocks_of(modules, path)]
+    )
+    refused = refusals = compiler.start(main, modules, declared_axes, splittable=splittable)
     tried, inner = set[str](), list[Uncompiled]()
     while parts := largest_parts(modules, [path for each in refusals for path in each.paths]):
         for each in refusals:
@@ -65,8 +64,8 @@ def compile_in_parts(
     failed = [each for each in refused if each not in split]
     if compiler.paths:
         failed += compiler.start(others, modules, declared_axes, is_auxiliary=True)
-    compiler.failures[:0] = [log.failure(BuildError(each.cause)) for each in failed]
-    return Descent(traced.of(compiler.paths), frozenset(tried), _causes([*split, *inner] if split else []))
+    compiler.require_any(failed)
+    return Compiled(traced.of(compiler.paths), frozenset(tried), _causes([*split, *inner] if split else []))
 
 
 def _has_compiled_part(refusal: Uncompiled, compiler: Compiler) -> bool:

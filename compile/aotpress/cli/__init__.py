@@ -43,7 +43,7 @@ app = typer.Typer(
 @app.command("list")
 def list_configs(names: Names = None, to: To = None, as_json: AsJson = False) -> None:
     """Show each config's state for this torch version and hardware."""
-    configs = read_configs(names or list(shipped()))
+    configs = read_configs(names or shipped())
     claims.recall(listing := open_store(to).listing())
     environment, rows = expected(), []
     for config in configs:
@@ -76,7 +76,7 @@ def build(
     """Compile, verify and publish the configs that are not published yet."""
     if bool(names) == everything:
         raise ConfigError("Name the configs to build, or pass --all. `aotpress list` shows them.")
-    configs = read_configs(names or list(shipped()), random_weights)
+    configs = read_configs(names or shipped(), random_weights)
     register_gpu_functions()
     with redirect_stdout(sys.stderr):  # libraries print
         results = list(
@@ -126,7 +126,7 @@ def bench_configs(
         typer.Option(
             metavar="A,B",
             help="By default eager, torch.compile, spaces and aotpress. There is spaces-popular too, "
-            "fallback, and each of them with -fp8 or -fast.",
+            "fallback, and each of them in a precision, like aotpress-fp8.",
         ),
     ] = None,
     keep: Annotated[

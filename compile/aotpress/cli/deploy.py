@@ -20,7 +20,15 @@ from ..store.folder import FolderStore
 _MAINTAINERS = "AOTPRESS_MAINTAINERS"
 _FILES = (
     *("app.py", "requirements.txt", "README.md", "CHANGELOG.md", "LICENSE", "pyproject.toml"),
-    *("assets/*", "docs/*.md", "models/**/*", "compile/**/*.py", "compile/**/*.html", "compile/**/*.css"),
+    *(
+        "assets/*",
+        "docs/**/*.md",
+        "compile/**/*.toml",
+        "models/**/*",
+        "compile/**/*.py",
+        "compile/**/*.html",
+        "compile/**/*.css",
+    ),
     *("compile/**/*.js", "compile/aotpress/py.typed"),
 )
 

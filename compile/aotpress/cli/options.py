@@ -12,8 +12,7 @@ Names = Annotated[list[str] | None, typer.Argument(metavar="NAME|FILE.toml...", 
 To = Annotated[
     str | None,
     typer.Option(
-        metavar="DEST",
-        help="A folder or a dataset repo. Default: $AOTI_DATASET_REPO, else ./packages.",
+        metavar="DEST", help="A folder or a dataset repo. Default: $AOTI_DATASET_REPO, else ./packages."
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON array.")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -13,35 +14,36 @@ from torch import nn
 
 from ..config import Axis, Config
 from ..core.calls.call import Call, describe_tensor
-from ..core.modules.fingerprint import Fingerprint
 from ..core.modules.structure import Structure
 from ..core.timing import milliseconds
 from ..environment import Environment
-from ..errors import BuildError, GuardError, is_out_of_memory
+from ..errors import BuildError, Error, GuardError, is_out_of_memory, summary
 from ..events import Log, redact
-from ..format import structure_file, symbols
+from ..format import symbols
 from ..format.graph import CompiledGraph, ExportedGraph, graph_stem, lora_file
 from ..format.manifest import sha256
 from ..format.signature import Signature
 from ..serving.guard.candidate import Candidate
 from ..serving.guard.guard import bare_guard
 from ..serving.runtime import Binary
+from ..tracing.errors import PLAIN_TORCH, forward_line, has_line, located
 from ..tracing.weights import Weights
 from .attention import fastest, preferring
 from .capture.calls import CallGroup, Capture, CapturedCall
 from .capture.purity import require_pure
 from .capture.sharing import joined
 from .capture.summary import TraceSummary, recorded_operations, untied
-from .cures import explained
 from .export.axes import exported_with_axes
 from .export.module import ExportedModule
 from .inductor.generate import MAX_AUTOTUNE, inductor_options
 from .passes import require_known, switched_on
+from .passes.base import PassContext
 from .shapes.dynamic import AxisError, corners, narrowed, out_of_range
 from .shapes.per_sample import BatchAxis
 from .shapes.size_arguments import with_size_arguments
 from .shapes.strides import with_strides
 
+_KEEP_SIZES_DYNAMIC = "Keep sizes away from NumPy, `int` and `range`, or name its blocks as `targets`."
 _MIN_SPEED_RATIO = 0.995
 """Less than half a percent is noise."""
 
@@ -52,7 +54,8 @@ class _PendingGraph:
 
     graph: ExportedGraph
     record: CapturedCall
-    fingerprint: Fingerprint
+    entries: dict[str, str]
+    """Those of the fingerprint."""
     files: dict[Path, Future[None]]
     """With max_autotune, the tuned one comes second."""
     lora: Future[None] | None
@@ -64,6 +67,15 @@ class Uncompiled:
 
     paths: tuple[str, ...]
     cause: str
+    """With the model's line, and the cure."""
+
+    @classmethod
+    def of(cls, paths: Collection[str], modules: Mapping[str, nn.Module], error: Exception) -> Uncompiled:
+        module = modules[path := next(iter(paths))]
+        ours = error if isinstance(error, Error) else Error(located(summary(error), error))
+        line = "" if has_line(ours.cause) else f", in the `forward` at {forward_line(module)}"
+        message = f"{_named(module, path)}: {ours.cause.rstrip('.')}{line}. {ours.cure or PLAIN_TORCH}"
+        return cls(tuple(paths), redact(message))
 
 
 class Compiler:
@@ -81,8 +93,6 @@ class Compiler:
         """`lora` has the paths of the targets whose graphs also get a form that takes LoRAs."""
         self._lora = lora
         self.failures: list[str] = []
-        self.splittable: Collection[str] = ()
-        """Modules whose blocks are to be tried next, unless one graph serves all their sizes."""
         self.options = inductor_options(environment, config)
         require_known(config.passes)
         self.passes = switched_on(config.passes)
@@ -101,7 +111,9 @@ class Compiler:
         """The paths of the modules that have a graph so far."""
         return {path for each in self._pending for path in each.graph.modules}
 
-    def require_any(self) -> None:
+    def require_any(self, uncompiled: Sequence[Uncompiled]) -> None:
+        """`uncompiled` are those for which no part has a graph either. They count as failures."""
+        self.failures[:0] = [self._log.failure(BuildError(each.cause)) for each in uncompiled]
         if not self._pending:
             raise self._nothing_compiled()
 
@@ -111,37 +123,35 @@ class Compiler:
         modules: Mapping[str, nn.Module],
         axes_of: Callable[[CallGroup], Mapping[str, Axis]],
         is_auxiliary: bool = False,
+        splittable: Collection[str] = (),
     ) -> list[Uncompiled]:
-        """Does all that needs the GPU. The C++ goes on building in the background."""
-        unsupported: dict[str, list[str]] = {}
-        for path, why in capture.unsupported.items():
-            unsupported.setdefault(explained(BuildError(why), modules[path]), []).append(path)
-        refusals = [
-            Uncompiled(tuple(paths), f"{_named(modules[paths[0]], paths[0])}: {why}")
-            for why, paths in unsupported.items()
-        ]
+        """Does all that needs the GPU. The C++ goes on building in the background.
+
+        A `splittable` module is left to its blocks, unless one graph serves all its sizes.
+        """
+        alike: dict[tuple[type, str], list[str]] = {}
+        for path, error in capture.unsupported.items():
+            alike.setdefault((type(modules[path]), str(error)), []).append(path)
+        refusals = [Uncompiled.of(paths, modules, capture.unsupported[paths[0]]) for paths in alike.values()]
         device, traceable = self._environment.device, []
         for group in capture.groups.values():
             try:
-                TraceSummary.of((first := group.records[0]).module, first.call, device)
+                TraceSummary.of(group.records[0].module, group.records[0].call, device)
                 traceable.append(group)
             except GuardError as error:
-                cause = f"{_named(first.module, first.path)}: {explained(error, first.module)}"
-                refusals.append(Uncompiled(tuple(group.paths), redact(cause)))
+                refusals.append(Uncompiled.of(group.paths, modules, error))
         for group in with_size_arguments(joined(traceable, device), axes_of, device):
             record, axes = group.records[0], axes_of(group)
             if is_auxiliary and (reason := out_of_range([each.call for each in group.records], axes)):
                 self._log.warning(f"{record.path} is left to eager: {reason}")
                 continue
             try:
-                self._cover(group, axes, is_auxiliary)
+                self._cover(group, axes, is_auxiliary, record.path in splittable)
             except Exception as error:  # noqa: BLE001  Export and Inductor raise anything.
-                culprit = _named(record.module, record.path)
                 if isinstance(error, AxisError) or is_out_of_memory(error):
-                    self.failures.append(self._log.failure(error, culprit))
+                    self.failures.append(self._log.failure(error, _named(record.module, record.path)))
                 else:
-                    cause = redact(f"{culprit}: {explained(error, record.module)}")
-                    refusals.append(Uncompiled(tuple(group.paths), cause))
+                    refusals.append(Uncompiled.of(group.paths, modules, error))
                     self._log.traceback(error, is_foreseen=True)
         return refusals
 
@@ -164,7 +174,9 @@ class Compiler:
     def _nothing_compiled(self) -> BuildError:
         return BuildError(f"Nothing compiled. {next(iter(self.failures), 'The examples call no target.')}")
 
-    def _cover(self, group: CallGroup, axes: Mapping[str, Axis], is_auxiliary: bool) -> None:
+    def _cover(
+        self, group: CallGroup, axes: Mapping[str, Axis], is_auxiliary: bool, is_splittable: bool
+    ) -> None:
         """One graph, unless the model's code takes different paths for different sizes."""
         waiting = group.records
         require_pure(waiting[0].module, waiting[0].call)
@@ -174,14 +186,15 @@ class Compiler:
                 [each for each in some if _unit_dims(each.call) == unit_dims]
                 for some in (group.records, waiting)
             )
-            pending = self._compile(group, alike, unserved, axes, is_auxiliary)
+            pending = self._compile(group, alike, unserved, axes, is_auxiliary, is_splittable)
             signature = pending.graph.signature
             left = [record for record in waiting if not accepts(signature, record.call)]
             if len(left) == len(waiting):
                 self._discard(pending)
                 reason = signature.mismatch(left[0].call.constants, left[0].call.tensor_meta())
                 raise AxisError(
-                    f"its graph serves none of the examples: {reason}. Add an example of another size."
+                    f"its graph serves none of the examples: {reason and reason.cause}",
+                    "Add an example of another size.",
                 )
             self._pending.append(pending)
             if waiting := left:
@@ -196,6 +209,7 @@ class Compiler:
         unserved: Sequence[CapturedCall],
         axes: Mapping[str, Axis],
         is_auxiliary: bool,
+        is_splittable: bool,
     ) -> _PendingGraph:
         """For the `unserved` ones among the records, and for as many of the others as come with them."""
         name = self._unused_name(group.module_class)
@@ -206,30 +220,16 @@ class Compiler:
             for some in (records, unserved)
         )
         autograd = TraceSummary.of(module, unserved[0].call, device).trace.options.autograd
-        may_quantize = self._config.attention == "8bit" and "quantized_attention" in self.passes
-        attention = fastest(
-            module,
-            waiting[0],
-            autograd,
-            may_quantize and not is_auxiliary,
-            self._environment,
-            self._log,
-        )
-        trace = partial(
-            ExportedModule,
-            module,
-            passes=self.passes,
-            environment=self._environment,
-            unread=group.unread,
-            quantized_attention=attention.quantized,
-        )
-        with untied(module), preferring(attention.backend):
+        is_replaced = "quantized_attention" in self.passes and not is_auxiliary
+        backend = self._config.plan.backend if is_replaced else None
+        attention = fastest(module, waiting[0], autograd, backend, self._environment, self._log)
+        context = PassContext(self._environment, quantized_attention=attention.replaced, backend=backend)
+        trace = partial(ExportedModule, module, passes=self.passes, context=context, unread=group.unread)
+        with untied(module), preferring(attention.sdpa):
             with self._log.stage(f"export {name}"):
                 traced = exported_with_axes(trace, every, waiting, axes, group.unread, autograd)
-            if records[0].path in self.splittable and not all(
-                map(partial(accepts, traced.signature()), every)
-            ):
-                raise BuildError("its code fixes the sizes that it is traced at")
+            if is_splittable and not all(map(partial(accepts, traced.signature()), every)):
+                raise BuildError("its code fixes the sizes that it is traced at", _KEEP_SIZES_DYNAMIC)
             counts = ", ".join(f"{each} {count}" for each, count in traced.matches.items())
             self._log.info(f"{name}: matches by pass: {counts}" if counts else f"{name}: no pass is applied")
             for suffix, options in self._variants.items():
@@ -250,15 +250,15 @@ class Compiler:
                 )
             )
 
-        structure, weights = Structure.of(module), Weights(traced.weights)
+        structure, weights = Structure(module), Weights(traced.weights)
         on_host = (path for path, tensor in weights.tensors.items() if tensor.is_cpu)
         largest = max(traced.weights.values(), key=torch.numel, default=None)
         graph = ExportedGraph(
             name=name,
             modules=tuple(group.paths),
             module_class=group.module_class,
-            fingerprint=structure.fingerprint.digest,
-            unquantized_fingerprint=structure.fingerprint.unquantized_digest,
+            fingerprint=structure.digest,
+            unquantized_fingerprint=structure.unquantized_digest,
             host_weights=tuple(on_host) if self._environment.cuda else (),
             channels_last=traced.channels_last,
             auxiliary=is_auxiliary,
@@ -270,14 +270,14 @@ class Compiler:
             weight_layout=weights.layout,
             largest_weight=None if largest is None else describe_tensor(largest),
             checks_values=traced.checks_values,
-            attention=attention.backend,
-            quantized_attention=attention.quantized,
+            attention=attention.sdpa,
+            quantized_attention=attention.replaced,
             matches=traced.matches,
             lora_matches=lora_matches,
             custom_operations=traced.custom_operations,
             factor_count=len(traced.scalar_inputs),
         )
-        pending = _PendingGraph(graph, (served or unserved)[0], structure.fingerprint, files, lora)
+        pending = _PendingGraph(graph, (served or unserved)[0], structure.entries, files, lora)
         try:
             return replace(pending, graph=with_strides(graph, served, device)) if served else pending
         except GuardError:
@@ -327,7 +327,7 @@ class Compiler:
         elif tuned:
             tuned[0].unlink()
 
-        structure_file.write(self._folder / graph.structure_file, pending.fingerprint.entries)
+        (self._folder / graph.structure_file).write_text(json.dumps(pending.entries, indent=0))
         ranges = "".join(f", {axis} {low} to {high}" for axis, (low, high) in graph.signature.axes.items())
         self._log.info(
             f"{graph.name}: {file.stat().st_size / 1e6:.2f} MB for {len(graph.modules)} module(s){ranges}"

@@ -14,19 +14,19 @@ from ..core.modules.components import named_modules
 from ..errors import ConfigError
 from ..paths import with_wildcards
 from ..precision.apply import Originals, quantize, require_weights, scheme_of, swap
-from ..precision.schemes import Rules, schemes_in
+from ..precision.schemes import Rules
 from .capture.targets import find, targets_of
 
 
 @dataclass(frozen=True)
-class Precision:
+class Quantized:
     rules: dict[str, str]
     originals: Originals
     """The former weights of one target for each layout of layers, to measure what quantising costs."""
 
 
 @contextmanager
-def quantized(model: Any, config: Config, restore: bool) -> Iterator[Precision]:
+def quantized(model: Any, config: Config, restore: bool) -> Iterator[Quantized]:
     """Without `restore`, most of the former weights are freed, and the model stays quantised."""
     modules, targets = named_modules(model), targets_of(model, config)
     rules = quantization_rules(config, modules, targets)
@@ -35,9 +35,9 @@ def quantized(model: Any, config: Config, restore: bool) -> Iterator[Precision]:
     originals = quantize(modules, rules, keep)
     try:
         if rules and not any(type(weight) is not nn.Parameter for weight in _weights(modules)):
-            limits = (f"{each.label} takes {each.layers}." for each in schemes_in(rules))
+            limits = (f"{each.label} takes {each.layers}." for each in config.plan.schemes)
             raise ConfigError(f"`quantize` changes no layer. {' '.join(limits) or 'Name a scheme in it.'}")
-        yield Precision(rules, originals)
+        yield Quantized(rules, originals)
     finally:
         if restore:
             swap(originals)

@@ -61,7 +61,7 @@ class StockFormat:
         if isinstance(self.model, nn.Module):
             raise BuildError("The stock format is for diffusers pipelines. Leave out the stock format.")
         for why in traced.unsupported.values():
-            raise _refusal(why)
+            raise _refusal(why.cause)
         for name, count in Counter(group.module_class for group in traced.groups.values()).items():
             structures = len(
                 {group.fingerprint for group in traced.groups.values() if group.module_class == name}
@@ -70,7 +70,7 @@ class StockFormat:
                 what = f"has {structures} structures" if structures > 1 else f"gets {count} kinds of call"
                 raise _refusal(f"{name} {what}, and it would run one graph for all")
         for record in traced.records:
-            bindings, name = Structure.of(record.module).bindings, type(record.module).__name__
+            bindings, name = Structure(record.module).bindings, type(record.module).__name__
             with torch.no_grad():
                 is_stateful = type(record.call.run(original_forward(record.module))) is Stateful
             if is_stateful or any(map(is_plain_class, record.call.classes)):

@@ -1,6 +1,6 @@
 """A model's config: one TOML file, read and validated."""
 
-from .files import name_for, parse_config, read_config, shipped
+from .files import model_files, name_for, parse_config, read_config, shipped
 from .portable import local_dependencies, portable_files
 from .schema import Adm, Arguments, Axis, Component, Config, Gate, Guided, Video, suggestion, validated
 
@@ -14,6 +14,7 @@ __all__ = [
     "Guided",
     "Video",
     "local_dependencies",
+    "model_files",
     "name_for",
     "parse_config",
     "portable_files",

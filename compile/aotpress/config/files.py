@@ -6,6 +6,7 @@ import codecs
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ from ..format import versions
 from ..format.manifest import MAX_BYTES
 from ..format.record import NAME_PATTERN
 from ..hub.links import parse_repo
+from ..precision.presets import split_name
 from .schema import Config, found_path, merged, suggestion, validated
 
 if sys.version_info < (3, 11):
     raise SetupError("Building needs Python 3.11 or newer. Python 3.10 can only load packages.")
 
 import tomllib
+
+from .precisions import at_precision, offered
 
 _MAX_DEPTH = 32
 """How deeply tables and arrays may nest, and how many configs may extend each other."""
@@ -30,26 +34,36 @@ _STRING_OR_COMMENT = re.compile(
 _SEPARATOR = re.compile(r"[=,\n]")
 
 
-def shipped() -> dict[str, Path]:
+def model_files() -> dict[str, Path]:
     """The configs that come with aotpress: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     folder = package / "models" if (package / "models").is_dir() else package.parents[1] / "models"
     return {path.stem: path for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
 
 
+def shipped() -> list[str]:
+    """Their names, each followed by those of its listed precisions."""
+    names = []
+    for name, path in model_files().items():
+        names.append(name)
+        with suppress(ConfigError):  # reading it will say what is wrong
+            names += (f"{name}-{each}" for each in offered(read_config(path)))
+    return list(dict.fromkeys(names))
+
+
 def read_config(reference: str | Path) -> Config:
-    """`reference` is the name of a shipped config, or the path of a TOML file."""
-    path = _locate(reference, Path())
-    return _config(_read(path), path)
+    """`reference` is a shipped config's name or a TOML file's path. Either name may end in a precision."""
+    path, precision = _locate(reference, Path())
+    return _config(_read(path), path, precision)
 
 
-def parse_config(text: str, name: str | None = None) -> Config:
+def parse_config(text: str, name: str | None = None, precision: str | None = None) -> Config:
     """A config that has no file, and so can extend shipped ones only. Without `name`, it names itself."""
     if len(text) > MAX_BYTES:
         raise ConfigError("The text is larger than 1 MB, so it is not a config.")
     text = _with_plain_line_ends(text).removeprefix("\ufeff")
     table = _parsed(text, "The text")
-    if "extends" in table and (parent := str(table["extends"])) not in shipped():
+    if "extends" in table and not _shipped_file(parent := str(table["extends"])):
         raise ConfigError(f"`extends` takes a shipped config here. {suggestion(parent, shipped())}")
     if "setup" in (resolved := _resolved(text, Path("The text"), ())):
         raise ConfigError(
@@ -63,14 +77,14 @@ def parse_config(text: str, name: str | None = None) -> Config:
         name = name_for(repo.id)
     if not re.fullmatch(NAME_PATTERN, name):
         raise ConfigError("The config needs a name of letters, digits, `.`, `_` and `-`.")
-    return _config(text, Path(f"{name}.toml"))
+    return _config(text, Path(f"{name}.toml"), precision)
 
 
 def name_for(model: str) -> str:
     return model.rstrip("/").rpartition("/")[2].lower().lstrip("._-")
 
 
-def _config(text: str, path: Path) -> Config:
+def _config(text: str, path: Path, precision: str | None) -> Config:
     if not re.fullmatch(NAME_PATTERN, path.stem):
         raise ConfigError(
             f"{path.name}: a package takes its file's name. Use letters, digits, `.`, `_` and `-`."
@@ -78,6 +92,8 @@ def _config(text: str, path: Path) -> Config:
     table = _resolved(text, path, ())
     if table.setdefault("name", path.stem) != path.stem:
         raise ConfigError(f"{path.name}: a package takes its file's name. Rename the file, and drop `name`.")
+    if precision:
+        table = at_precision(table, precision, path.name) | {"name": f"{path.stem}-{precision}"}
     config = validated(table, path.name)
     if not config.examples:
         raise ConfigError(
@@ -85,15 +101,29 @@ def _config(text: str, path: Path) -> Config:
         )
     if not (config.model or config.setup) and not (config.random and (config.pipeline or config.guided)):
         raise ConfigError(f'{path.name} names no model. Add `model = "owner/name"`.')
-    return config.read_from(text, path.parent.absolute())
+    return config.read_from(text, path.absolute())
 
 
-def _locate(reference: str | Path, folder: Path) -> Path:
+def _locate(reference: str | Path, folder: Path) -> tuple[Path, str | None]:
+    """A file, and the precision to lay over it. A file that has the whole name comes first."""
     if isinstance(reference, Path) or reference.lower().endswith(".toml"):
-        return found_path(reference, folder)
-    if reference not in (configs := shipped()):
-        raise ConfigError(f"There is no config named {reference!r}. {suggestion(reference, configs)}")
-    return configs[reference]
+        return _with_precision(found_path(reference, folder))
+    if not (found := _shipped_file(reference)):
+        raise ConfigError(f"There is no config named {reference!r}. {suggestion(reference, model_files())}")
+    return found
+
+
+def _with_precision(path: Path) -> tuple[Path, str | None]:
+    model, precision = split_name(path.stem)
+    if precision and not os.path.lexists(path) and os.path.lexists(path.with_stem(model)):
+        return path.with_stem(model), precision
+    return path, None
+
+
+def _shipped_file(name: str) -> tuple[Path, str | None] | None:
+    files = model_files()
+    model, precision = (name, None) if name in files else split_name(name)
+    return (files[model], precision) if model in files else None
 
 
 def _read(path: Path) -> str:
@@ -150,19 +180,24 @@ def _resolved(text: str, path: Path, children: tuple[Path, ...]) -> dict[str, An
     except versions.UnknownFormatError as error:
         raise ConfigError(f"{path.name}: {error}.") from None
     del table["format"]
-    if "extends" not in table:
-        return table
-    parent = Path(os.path.realpath(_locate(str(table.pop("extends")), path.parent)))
-    if parent in children or len(children) > _MAX_DEPTH:
+    precision = table.pop("precision", None)
+    if "extends" in table:
+        table = merged(_inherited(table, path, children), table)
+    return table if precision is None else at_precision(table, precision, path.name)
+
+
+def _inherited(table: dict[str, Any], path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    file, precision = _locate(str(table.pop("extends")), path.parent)
+    if (parent := Path(os.path.realpath(file))) in children or len(children) > _MAX_DEPTH:
         raise ConfigError(f"{path.name} extends itself. Remove one `extends`.")
     base = _resolved(_read(parent), parent, (*children, parent))
+    base = at_precision(base, precision, parent.name) if precision else base
     base.pop("name", None)
     if isinstance(base.get("setup"), str):  # it is relative to the file that names it
         base["setup"] = str(found_path(base["setup"].strip(), parent.parent))
     if "model" in table:  # a revision belongs to the model beside it
         base.pop("revision", None)
-    if table.keys() & {"model", "components", "dtype", "guided", "setup"} and isinstance(
-        base.get("gpu"), dict
-    ):
+    changes_weights = table.keys() & {"model", "components", "dtype", "guided", "setup"}
+    if changes_weights and isinstance(base.get("gpu"), dict):
         base["gpu"].pop("weights_gb", None)
-    return merged(base, table)
+    return base

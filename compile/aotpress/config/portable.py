@@ -10,12 +10,14 @@ import tomli_w
 
 from ..format import versions
 from ..hub.links import is_folder
-from .schema import Config
+from .schema import PRECISION_KEYS, Config
 
 
 def portable_files(config: Config) -> dict[str, bytes]:
     """`NAME.toml`, with all that it extends written out, the pictures beside it, and its `setup`."""
-    table = config.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"name"})
+    table = config.model_dump(
+        mode="json", by_alias=True, exclude_defaults=True, exclude={"name", *PRECISION_KEYS}
+    )
     pictures = {name: config.path(name) for name in _values(table["examples"], "picture") if _is_beside(name)}
     found = {str(PurePosixPath(name)): path.read_bytes() for name, path in pictures.items() if path.is_file()}
     text = tomli_w.dumps({"format": versions.CONFIG.current} | table | config.portable_setup)

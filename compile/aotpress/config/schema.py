@@ -34,9 +34,13 @@ from ..format.manifest import BuildKey, Weights, digest
 from ..format.record import Name
 from ..hub.links import is_folder, parse_repo
 from ..paths import path_matches
+from ..precision.attention import BACKENDS, FULL
+from ..precision.plan import PrecisionPlan
+from ..precision.presets import PRECISIONS
 from ..precision.schemes import NONE, SCHEMES
 from .setup_files import setup_files
 
+PRECISION_KEYS = ("precision", "precisions", "listed_precisions")
 _DIM = re.compile(r"(?P<argument>[\w.*]+)\[(?P<dim>-?\d+)\]")
 _SPELLINGS = {
     **{"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16"},
@@ -61,10 +65,13 @@ def _model(text: str) -> str:
     return repo.id
 
 
-def _scheme(name: str) -> str:
-    if name not in (known := [*SCHEMES, NONE]):
-        raise ValueError(f"there is no scheme named {name!r}. {suggestion(name, known)}")
-    return name
+def _registered(kind: str, registry: Iterable[str]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in registry:
+            raise ValueError(f"there is no {kind} named {name!r}. {suggestion(name, registry)}")
+        return name
+
+    return AfterValidator(check)
 
 
 def _inside(path: str) -> str:
@@ -95,7 +102,9 @@ Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_ca
 Model = Annotated[str, AfterValidator(_model)]
 """A Hub id or a folder."""
 _Inside = Annotated[str, AfterValidator(_inside)]
-_Scheme = Annotated[str, BeforeValidator(_canonical), AfterValidator(_scheme)]
+_Scheme = Annotated[str, BeforeValidator(_canonical), _registered("scheme", [*SCHEMES, NONE])]
+_Backend = Annotated[str, BeforeValidator(_canonical), _registered("attention backend", [*BACKENDS, FULL])]
+_Precision = Annotated[str, _registered("precision", PRECISIONS)]
 
 
 class _Table(BaseModel):
@@ -269,8 +278,14 @@ class Config(_ModelTable):
     """More modules to compile, such as a VAE's. A package has their graphs only if those measure faster."""
     quantize: dict[str, _Scheme] = {}
     """By module path. `targets` stands for the targets."""
-    attention: Annotated[Literal["full", "8bit"], BeforeValidator(_canonical)] = "full"
-    """With `8bit`, the targets' attention runs in 8 bits wherever that measures faster."""
+    attention: _Backend = FULL
+    """The backend that the targets' attention runs in, wherever that measures faster."""
+    precision: _Precision | None = None
+    """The one that has been laid over the other keys."""
+    precisions: dict[_Precision, dict[str, JsonValue]] = {}
+    """For each precision, the keys in which this model departs from it."""
+    listed_precisions: tuple[_Precision, ...] = tuple(PRECISIONS)
+    """Those that `list`, `--all` and the page offer. The others are built when they are named."""
     examples: tuple[Arguments, ...] = ()
     """Calls of the pipeline. The first is also the sample, and the size that kernels are tuned for."""
     capture_steps: PositiveInt = 2
@@ -288,7 +303,7 @@ class Config(_ModelTable):
     gpu: Gpu = Gpu()
 
     _text: str = PrivateAttr("")
-    _folder: Path = PrivateAttr(default_factory=Path)
+    _file: Path = PrivateAttr(Path("config.toml"))
     _randomised: bool = PrivateAttr(False)
     _setup_files: dict[str, bytes] = PrivateAttr(default_factory=dict)
 
@@ -313,10 +328,18 @@ class Config(_ModelTable):
                 raise ValueError(f"{' and '.join(names)} have `per_sample`. Keep it on the batch axis alone.")
         return axes
 
+    @field_validator("precisions")
+    @classmethod
+    def _keeps_the_model(cls, precisions: dict[str, Arguments]) -> dict[str, Arguments]:
+        keys = cls.model_fields.keys() - {"name", "model", "revision", "setup", *PRECISION_KEYS}
+        for key in {key for each in precisions.values() for key in each} - keys:
+            raise ValueError(f"a precision has no key `{key}`. {suggestion(key, keys)}")
+        return precisions
+
     @field_validator("quantize", mode="before")
     @classmethod
     def _may_be_one_scheme(cls, value: Any) -> Any:
-        return {"targets": value} if isinstance(value, str) else _flat(value)
+        return {"targets": value} if isinstance(value, str) else flat(value)
 
     @field_validator("passes", mode="before")
     @classmethod
@@ -326,7 +349,7 @@ class Config(_ModelTable):
     @field_validator("inductor", mode="before")
     @classmethod
     def _names_no_program(cls, value: Any) -> Any:
-        options = _flat(value)
+        options = flat(value)
         for name, setting in options.items() if isinstance(options, dict) else ():
             if isinstance(setting, str) and not re.fullmatch(r"[A-Z_,]+", setting):
                 raise ValueError(f"`{name}` takes a number, true or false, or backends like ATEN,TRITON.")
@@ -334,7 +357,7 @@ class Config(_ModelTable):
 
     @model_validator(mode="after")
     def _bounds_only_what_it_has(self) -> Config:
-        if self.gate.quantization_error and not self.is_quantized:
+        if self.gate.quantization_error and not any(self.plan.loss):
             raise ValueError("`gate.quantization_error` bounds nothing without `quantize` or `attention`.")
         if (self.downloads or self.requirements) and not self.setup:
             raise ValueError("`downloads` and `requirements` are for a `setup`. Add one, or remove them.")
@@ -346,6 +369,11 @@ class Config(_ModelTable):
         return self._text
 
     @property
+    def file(self) -> Path:
+        """The file that has `text`. It has another name than the config, if that is one of its precisions."""
+        return self._file
+
+    @property
     def weights(self) -> Weights:
         return "random" if self._randomised or not (self.model or self.setup) else "real"
 
@@ -354,9 +382,9 @@ class Config(_ModelTable):
         """Whether `--random-weights` has replaced its checkpoints."""
         return self._randomised
 
-    def read_from(self, text: str, folder: Path) -> Config:
+    def read_from(self, text: str, file: Path) -> Config:
         copy = self.model_copy()
-        copy._text, copy._folder = text, folder
+        copy._text, copy._file = text, file
         if self.setup:
             copy._setup_files = setup_files(copy.setup_file)
         return copy
@@ -388,11 +416,12 @@ class Config(_ModelTable):
 
     def path(self, text: str) -> Path:
         """A path that the file mentions, which is relative to the file."""
-        return found_path(text, self._folder)
+        return found_path(text, self._file.parent)
 
     @property
-    def is_quantized(self) -> bool:
-        return bool(self.quantize) or self.attention == "8bit"
+    def plan(self) -> PrecisionPlan:
+        """Its rules may still have the word `targets`."""
+        return PrecisionPlan(quantization=self.quantize, attention=self.attention)
 
     def axes_of(self, target: str) -> dict[str, Axis]:
         return {
@@ -403,7 +432,7 @@ class Config(_ModelTable):
 
     def settings(self) -> dict[str, Any]:
         """What decides the package. Defaults are left out, so that a new key outdates nothing."""
-        cosmetic = {"name", "description", "full_size", "gpu"}
+        cosmetic = {"name", "description", "full_size", "gpu", *PRECISION_KEYS}
         table = self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=cosmetic)
         files = {name: hashlib.sha256(content).hexdigest() for name, content in self._setup_files.items()}
         return table | self.portable_setup | ({"setup_files": files} if files else {})
@@ -456,16 +485,16 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return base | changes | {key: merged(base[key], changes[key]) for key in tables}
 
 
-def _flat(value: Any) -> Any:
+def flat(value: Any) -> Any:
     """TOML reads an unquoted `a.b = 1` as a table in a table."""
     if not isinstance(value, dict):
         return value
-    flat: dict[str, Any] = {}
+    joined: dict[str, Any] = {}
     for key, item in value.items():
-        inner = _flat(item)
-        flat |= (
+        inner = flat(item)
+        joined |= (
             {f"{key}.{name}": each for name, each in inner.items()}
             if isinstance(inner, dict)
             else {key: item}
         )
-    return flat
+    return joined

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
@@ -76,7 +76,7 @@ def compare(
 
         for path, expected in eager.items():
             _require_alike(f"{probe}, {path}", actual[path], expected)
-        weights = dict(Structure.of(module).bindings.items())
+        weights = dict(Structure(module).bindings.items())
         if difference := aliasing.difference(
             actual, ours.tensors | weights, eager, theirs.tensors | weights, any_order
         ):
@@ -129,7 +129,7 @@ def in_float32(module: nn.Module, call: Call) -> dict[str, Tensor]:
 
 
 def _is_in_half(module: nn.Module, call: Call) -> bool:
-    bindings = Structure.of(module).bindings
+    bindings = Structure(module).bindings
     tensors = (*bindings.tensors, *bindings.quantized, *call.tensors.values())
     return bool(call.autocast) or any(tensor.dtype in _HALF for tensor in tensors)
 
@@ -157,13 +157,7 @@ class _Widening(TorchFunctionMode):
         super().__init__()
         self._wider = wider
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Collection[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _CASTS and _CASTS[func] in self._wider:
             return self.widened(args[0]).to(self._wider[_CASTS[func]])
         keywords = {key: self.widened(each) for key, each in (kwargs or {}).items()}

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 
 def milliseconds(
@@ -30,12 +34,28 @@ def milliseconds(
 
 
 def seconds(run: Callable[[], object], repeats: int = 1) -> float:
+    return timed(lambda: deque((run() for _ in range(repeats)), maxlen=0))[1] / repeats
+
+
+def timed(run: Callable[[], T]) -> tuple[T, float]:
+    """Its result, and the seconds until the GPU has finished it."""
     _wait()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        run()
+    start, result = time.perf_counter(), run()
     _wait()
-    return (time.perf_counter() - start) / repeats
+    return result, time.perf_counter() - start
+
+
+def kernel_milliseconds(run: Callable[[], object], is_on_gpu: bool) -> float:
+    """A GPU is kept waiting until all is launched, since a graph launches faster than Python."""
+    if not is_on_gpu:
+        return 1000 * seconds(run)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(10**7)  # cycles
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))
 
 
 def _wait() -> None:

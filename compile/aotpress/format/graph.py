@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, StringConstraints, model_validator
 
-from . import structure_file
 from .operations import SPELLING, Operations
 from .record import Name, Record
 from .signature import Output, Signature, axis_name
@@ -105,7 +104,7 @@ class ExportedGraph(Record):
     attention: str | None = None
     """The attention kernel that measured fastest, and that tracing preferred."""
     quantized_attention: tuple[int, ...] = ()
-    """Among the module's calls of attention, those that run in 8 bits."""
+    """Among the module's calls of attention, those that run in the package's attention backend."""
     matches: dict[str, int] = Field(default_factory=dict)
     """For each pass that applied, how many operations it replaced."""
 
@@ -138,7 +137,8 @@ class ExportedGraph(Record):
 
     @property
     def structure_file(self) -> str:
-        return self.name + structure_file.SUFFIX
+        """It has the entries of the fingerprint, so that a mismatch can be explained."""
+        return f"{self.name}.structure.json"
 
 
 class CompiledGraph(ExportedGraph):

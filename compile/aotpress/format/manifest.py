@@ -8,10 +8,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError, computed_field
+from pydantic import ValidationError, computed_field
 
 from ..environment import Environment
 from ..errors import BuildError, DamagedError, NewerFormatError
+from ..precision.plan import PrecisionPlan
 from . import versions
 from .graph import Check, CompiledGraph, Graph, require_known, speedup
 from .record import Name, Record
@@ -72,13 +73,11 @@ class BuildKey(Record):
     """For a model in memory, a digest of the operations that its targets make."""
 
 
-class Package(Record):
-    """All that a loader has to know. The gate loads one of these, before there is a manifest."""
+class Package(PrecisionPlan):
+    """All that a loader has to know: a plan and its graphs. The gate loads one before there is a manifest."""
 
     name: Name
     environment: Environment
-    quantization: dict[str, str] = Field(default_factory=dict)
-    """The rules that the loader applies to the model."""
     graphs: tuple[CompiledGraph, ...]
     failures: tuple[str, ...] = ()
     """Why some blocks did not compile. They run eager."""
@@ -92,10 +91,6 @@ class Package(Record):
     @property
     def binaries(self) -> dict[str, str]:
         return {file: each for graph in self.graphs for file, each in graph.binaries.items()}
-
-    @property
-    def quantizes_attention(self) -> bool:
-        return any(graph.quantized_attention for graph in self.graphs)
 
     @property
     def stock_variant(self) -> str:
@@ -137,7 +132,7 @@ class Manifest(VerifiedPackage, BuildKey):
     created: datetime
     config: dict[str, Any]
     model: str | None
-    model_commit: str | None
+    model_commit: str | None = None
     samples: Samples | None = None
     gpu_seconds: float | None = None
     """How long the build held the GPU."""
@@ -199,6 +194,8 @@ class Manifest(VerifiedPackage, BuildKey):
             if isinstance(data, dict):
                 for graph in (data := versions.PACKAGE.upgraded(data)).get("graphs", ()):
                     require_known(graph)
+                    if graph.get("quantized_attention"):  # 0.1.0 had one backend, and did not name it
+                        data.setdefault("attention", "8bit")
             return cls.model_validate(data)
         except versions.FutureFormatError as error:
             raise NewerFormatError(f"{label} {error}") from None

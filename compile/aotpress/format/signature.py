@@ -12,8 +12,12 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from ..errors import GuardError
+
 NOTHING = ("None", "dict()")
 """The two ways to pass no options, as `Signature.constants` writes them."""
+AS_BUILT = "Call it as in the build, or add an example of this call and build again."
+ADD_A_SIZE = "Add an axis or an example of this size, and build again."
 _TENSOR = "a tensor"
 
 
@@ -78,29 +82,29 @@ class Signature(BaseModel):
         """The constants of a call, as far as the code reads them."""
         return frozenset((path, "" if path in self.unread else each) for path, each in constants.items())
 
-    def mismatch(self, constants: Mapping[str, str], tensors: Mapping[str, TensorMeta]) -> str | None:
+    def mismatch(self, constants: Mapping[str, str], tensors: Mapping[str, TensorMeta]) -> GuardError | None:
         """Why the graph must not serve this call, or None if it may."""
         for path in constants.keys() & self.size_arguments:
-            return f"argument `{path}` is {constants[path][:120]}, built for a size"
+            return GuardError(f"argument `{path}` is {constants[path][:120]}, built for a size", AS_BUILT)
         given = {**constants, **dict.fromkeys(tensors, _TENSOR)}
         built = {**self.constants, **dict.fromkeys(self.tensors, _TENSOR)}
         for path in {*given, *built}:
             if self._is_left_to_the_trace(path, given.get(path), built.get(path)):
                 given[path] = built[path] = ""
         if difference := first_difference(given, built):
-            return f"argument {difference}"
+            return GuardError(f"argument {difference}", AS_BUILT)
 
         for path, spec in self.inputs.items():
             tensor = tensors[path]
             if (tensor.dtype, tensor.device) != (spec.dtype, spec.device):
                 found, wanted = (f"{each.dtype} on {each.device}" for each in (tensor, spec))
-                return f"argument `{path}` is {found}, built for {wanted}"
+                return GuardError(f"argument `{path}` is {found}, built for {wanted}", AS_BUILT)
             if len(tensor.shape) != len(spec.shape):
                 return self._wrong_shape(path, tensor)
         try:
             return self._size_mismatch(tensors)
         except (ArithmeticError, TypeError, ValueError) as error:
-            return f"the sizes {self.sizes(tensors)} do not fit the graph ({error})"
+            return GuardError(f"the sizes {self.sizes(tensors)} do not fit the graph ({error})", ADD_A_SIZE)
 
     def sizes(self, tensors: Mapping[str, TensorMeta]) -> dict[str, int]:
         """The size of each axis in a call."""
@@ -143,23 +147,28 @@ class Signature(BaseModel):
                     dims.setdefault(size, (path, dim))
         return dims
 
-    def _size_mismatch(self, tensors: Mapping[str, TensorMeta]) -> str | None:
+    def _size_mismatch(self, tensors: Mapping[str, TensorMeta]) -> GuardError | None:
         sizes = self.sizes(tensors)
         for axis, (path, dim) in self._defining_dims().items():
             low, high = self.axes[axis]
             if not low <= sizes[axis] <= high:
-                return f"argument `{path}` has size {sizes[axis]} in dim {dim}, built for {low} to {high}"
+                return GuardError(
+                    f"argument `{path}` has size {sizes[axis]} in dim {dim}, built for {low} to {high}",
+                    "Widen that axis's `range` in the config, and build again.",
+                )
         for path, spec in self.inputs.items():
             if tensors[path].shape != tuple(evaluate(str(size), sizes) for size in spec.shape):
                 return self._wrong_shape(path, tensors[path])
         for condition in self.conditions:
             if not evaluate(condition, sizes):
-                return f"the sizes {sizes} do not satisfy `{condition}`"
+                return GuardError(f"the sizes {sizes} do not satisfy `{condition}`", ADD_A_SIZE)
         return None
 
-    def _wrong_shape(self, path: str, tensor: TensorMeta) -> str:
+    def _wrong_shape(self, path: str, tensor: TensorMeta) -> GuardError:
         built = ", ".join(map(str, self.tensors[path].shape))
-        return f"argument `{path}` has shape {list(tensor.shape)}, built for [{built}]"
+        return GuardError(
+            f"argument `{path}` has shape {list(tensor.shape)}, built for [{built}]", ADD_A_SIZE
+        )
 
 
 class Output(BaseModel):

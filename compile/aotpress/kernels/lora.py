@@ -27,7 +27,7 @@ def add_lora(y: Tensor, low_rank: Tensor, scales: Tensor, up: Tensor, gelu: bool
     return out
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _add_lora_kernel(
     y: tl.tensor,
     low_rank: tl.tensor,

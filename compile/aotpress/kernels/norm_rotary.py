@@ -42,7 +42,7 @@ def rms_norm_rotary(
     return out
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _rms_norm_rotary_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -83,7 +83,7 @@ def _rms_norm_rotary_kernel(
     tl.store(out + first + offs, tl.reshape(rotated, (BLOCK_H, HEAD_DIM)), mask)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _pairs(x: tl.tensor, BLOCK_H: tl.constexpr, HEAD_DIM: tl.constexpr) -> tl.tensor:
     """The even channels and the odd ones."""
     return tl.split(tl.reshape(x, (BLOCK_H, HEAD_DIM // 2, 2)))

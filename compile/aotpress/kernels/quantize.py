@@ -47,8 +47,8 @@ def quantize_fp8_per_token(
     return out, scales
 
 
-@triton.autotune([triton.Config({}, num_warps=each) for each in (4, 8, 16)], key=["N"])  # type: ignore[untyped-decorator]
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.autotune([triton.Config({}, num_warps=each) for each in (4, 8, 16)], key=["N"])
+@triton.jit
 def _quantize_fp8_kernel(
     x: tl.tensor,
     gain: tl.tensor,
@@ -91,6 +91,6 @@ def _quantize_fp8_kernel(
     tl.store(scales + row, scale)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _rms_norm(x: tl.tensor, N: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, axis=0) / N + EPS)

@@ -16,10 +16,8 @@ from ..errors import GuardError
 from ..tracing.reads import steps as reads
 from ..tracing.reads.snapshot import Snapshot
 from ..tracing.trace import Trace
-from .layers import MAX_RANK, RANK_STEP, LoraInputs, base_of, lora_slots
-from .peft_layers import Adapter, is_intercepted, layer_class
-
-NOT_BUILT = "it has an unfused LoRA, and the package was built without a graph for LoRAs"
+from .layers import MAX_RANK, RANK_STEP, LoraInputs, base_of
+from .peft_layers import FUSE, Adapter, is_intercepted, layer_class
 
 
 class LinearLayers:
@@ -38,7 +36,9 @@ class LinearLayers:
         if not wrappers:
             return {}
         if self._trace.inspects_layers:
-            raise GuardError("it has a LoRA, and its code does more with a linear layer than to call it")
+            raise GuardError(
+                "it has a LoRA, and its code does more with a linear layer than to call it", FUSE
+            )
         is_consistent = all(mapping[key] is wrappers.get(layer, layer) for mapping, key, layer in places)
         classes = {cls: layer_class(cls) for cls in set(map(type, wrappers.values()))}
         found = {}
@@ -49,9 +49,9 @@ class LinearLayers:
                         raise GuardError("has a LoRA, and also a hook or a second name")
                     found[layer] = adapters
             except GuardError as error:
-                raise GuardError(f"`{self._path(layer)}` {error}") from None
+                raise GuardError(f"`{self._path(layer)}` {error.cause}", error.cure or FUSE) from None
         if found and not self._is_as_built:
-            raise GuardError("it has a LoRA, and calls its linear layers otherwise than in the build")
+            raise GuardError("it has a LoRA, and calls its linear layers otherwise than in the build", FUSE)
         return found
 
     def inputs(self, adapters: dict[nn.Linear, list[Adapter]], device: torch.device) -> list[Tensor]:
@@ -77,13 +77,15 @@ class LinearLayers:
                 shapes = (down.shape, up.shape) == ((rank, inputs), (outputs, rank))
                 if not (shapes and down.device == up.device == device):
                     raise GuardError(
-                        f"`{self._path(layer)}` has a LoRA of another size, or on another device"
+                        f"`{self._path(layer)}` has a LoRA of another size, or on another device", FUSE
                     )
                 if not down.dtype == up.dtype == dtype:
                     down, up = down.to(dtype), up.to(dtype)
                 parts.append(LoraInputs(down, up, scales(rank, scale)))
             if total > MAX_RANK:
-                raise GuardError(f"`{self._path(layer)}` has LoRAs of rank {total} in all, above {MAX_RANK}")
+                raise GuardError(
+                    f"`{self._path(layer)}` has LoRAs of rank {total} in all, above {MAX_RANK}", FUSE
+                )
             if missing := -total % RANK_STEP if total else RANK_STEP:
                 zeros = filled(RANK_STEP * self._widest, 0, dtype)
                 down = zeros.as_strided((missing, inputs), (inputs, 1))
@@ -128,11 +130,11 @@ def _constant(size: int, value: float, dtype: torch.dtype, device: torch.device)
     return torch.full((size,), value, dtype=dtype, device="cpu").to(device)
 
 
-def uncovered_adapter(module: nn.Module, is_format_1: bool) -> str | None:
+def uncovered_adapter(module: nn.Module) -> GuardError | None:
     """In the user's terms, what may be behind a trace or a structure that does not fit."""
     for path, each in module.named_modules(prefix="self"):
         home, base = type(each).__module__.split("."), each._modules.get("base_layer")
         if home[:2] == ["peft", "tuners"] and base is not None and base_of(each) is each:
             what = f"a {home[2]} adapter around a {type(base).__name__}"
-            return f"`{path}` has {what}, which is no plain LoRA on a linear layer"
-    return NOT_BUILT if is_format_1 and lora_slots(module) else None
+            return GuardError(f"`{path}` has {what}, which is no plain LoRA on a linear layer", FUSE)
+    return None

@@ -45,11 +45,15 @@ class LayerClass:
         """Those that `layer` adds to its base layer's result now. Raises GuardError if it does more."""
         state, children = layer.__dict__, layer._modules
         if self.failure:
-            raise GuardError(f"has a LoRA layer whose code aotpress does not know ({self.failure})")
+            raise GuardError(f"has a LoRA layer whose code aotpress does not know ({self.failure})", _UPGRADE)
         if not state.keys().isdisjoint(self.unexpected) or is_intercepted(layer):
-            raise GuardError("has a LoRA layer with a hook, or with settings that aotpress does not know")
+            raise GuardError(
+                "has a LoRA layer with a hook, or with settings that aotpress does not know", FUSE
+            )
         if state["_disable_adapters"] and state["merged_adapters"]:
-            raise GuardError("has a LoRA that is both fused and disabled")
+            raise GuardError(
+                "has a LoRA that is both fused and disabled", "Call `unfuse_lora` before `disable_lora`."
+            )
         if state["_disable_adapters"] or state["merged_adapters"]:
             return []
         names, present = state["_active_adapter"], children["lora_A"]._modules
@@ -60,6 +64,8 @@ class LayerClass:
         return found
 
 
+FUSE = "Call `fuse_lora` before `load`, which puts it in the weights."
+_UPGRADE = "Upgrade aotpress, or pin the peft that it was tested with."
 _NONE: Mapping[str, Any] = {}
 _classes: dict[type, LayerClass] = {}
 
@@ -98,7 +104,9 @@ def _adapter(state: dict[str, Any], name: str) -> Adapter:
     if variant := state.get("lora_variant", _NONE).get(name):
         raise GuardError(f"has the adapter {name!r}, which is a {type(variant).__name__} and no plain LoRA")
     if not (type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.training)):
-        raise GuardError(f"has the adapter {name!r}, whose dropout is in training mode")
+        raise GuardError(
+            f"has the adapter {name!r}, whose dropout is in training mode", "Call `.eval()` after loading it."
+        )
     if is_intercepted(dropout):
         raise GuardError(f"has the adapter {name!r}, whose dropout has a hook")
     if not (
@@ -131,7 +139,7 @@ def _examined(cls: type) -> LayerClass:
             _Reference(specimen, LayerClass(None, Snapshot((), ()), frozenset()).adapters(specimen))
         )
         if found.failure or found.digest != wanted.digest:
-            failures.append(found.failure or "it runs other operations")
+            failures.append(found.failure.cause if found.failure else "it runs other operations")
         if values := found.reads.values(specimen):
             steps += (each._replace(owner=each.owner + len(all_values)) for each in found.reads.steps)
             all_values += values

@@ -1,1 +1,1 @@
-"""What a package computes in: the registries of schemes, attention backends and precisions."""
+"""What a package computes in. Importing the plan and the three registries does not import torch."""

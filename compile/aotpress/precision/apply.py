@@ -4,32 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 
 from torch import Tensor, nn
 
-from ..environment import Environment
 from ..errors import SetupError
 from ..paths import path_matches
 from .offloading import held_elsewhere
-from .schemes import NONE, SCHEMES, Rules, scheme, schemes_in
+from .schemes import NONE, Rules, scheme
 
 Originals = dict[nn.Linear, Tensor]
-
-
-def require_support(rules: Rules, environment: Environment) -> None:
-    if rules and not environment.can_import_torchao:
-        raise SetupError(f"Quantisation needs torch 2.10 or newer, not {environment.torch}. Upgrade torch.")
-    if rules and find_spec("torchao") is None:
-        raise SetupError("Quantisation needs torchao. Install it: `pip install torchao`.")
-    for name in set(rules.values()) - {NONE, *SCHEMES}:
-        raise SetupError(f"This aotpress has no quantisation scheme named {name!r}. Upgrade aotpress.")
-    for each in schemes_in(rules):
-        if not each.runs_on(environment):
-            raise SetupError(
-                f"{each.requirement}, and this is {environment.architecture} ({environment.hardware}). "
-                f"Use a config without {each.label}."
-            )
 
 
 def require_weights(modules: Mapping[str, nn.Module], rules: Rules) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,15 +18,16 @@ from ..building.package import build
 from ..compiler.passes import switched_on
 from ..compiler.passes.base import PassContext
 from ..compiler.passes.manager import PassManager
-from ..compiler.verify.attention import KERNEL_BOUND
 from ..compiler.verify.gate import loaded
 from ..config import validated
 from ..environment import Environment, detect
 from ..errors import GateError, summary
 from ..events import Event, Log
-from ..kernels.attention import reference
 from ..kernels.attention.calls import Attention
-from ..precision.apply import quantize, require_support
+from ..precision.apply import quantize
+from ..precision.attention import BACKENDS, backend
+from ..precision.attention.base import AttentionBackend
+from ..precision.plan import PrecisionPlan
 from ..precision.schemes.fp8 import Fp8
 from ..sources.base import LiveWorkload
 
@@ -52,11 +54,13 @@ def run_checks(log: Log) -> list[Finding]:
         checks |= {
             "FP8 quantisation kernel": _fp8_quantization,
             "FP8 matmul": lambda: _fp8_matmul(environment),
-            "8-bit attention kernel": lambda: _quantized_attention(environment),
         }
     elif environment.cuda:
         findings.append(Finding("FP8", f"Not checked, since {environment.architecture} has none"))
 
+    for each in map(backend, BACKENDS):
+        if each.runs_on(environment):
+            checks[f"{each.label} kernel"] = partial(_attention, each, environment)
     for topic, check in checks.items():
         torch.manual_seed(0)
         try:
@@ -137,7 +141,7 @@ def _fp8_quantization() -> str:
 
 def _fp8_matmul(environment: Environment) -> str:
     """The input is a concatenation, as in FLUX.2's single blocks. Each part meets a slice of the weight."""
-    require_support({"": "fp8"}, environment)
+    PrecisionPlan(quantization={"": "fp8"}).require_support(environment)
     layer = nn.Linear(3072, 1024, device="cuda", dtype=torch.bfloat16)
     parts = [_noise(256, 1024), _noise(256, 2048)]
     expected = F.linear(torch.cat(parts, dim=1).float(), layer.weight.float(), layer.bias.float())
@@ -154,13 +158,9 @@ def _cudnn_attention() -> str:
     return _compared(actual, (q.float() @ k.float().mT / 128**0.5).softmax(-1) @ v.float(), _BFLOAT16_BOUND)
 
 
-def _quantized_attention(environment: Environment) -> str:
-    from ..kernels.attention.forward import attention
-
-    q, k, v = _noise(3, 1, 8, 1031, 128)
-    call = Attention(q, k, v)
-    actual = attention(call, environment.capability)
-    return _compared(actual, reference.attention(call), KERNEL_BOUND)
+def _attention(backend: AttentionBackend, environment: Environment) -> str:
+    call = Attention(*_noise(3, 1, 8, 1031, 128))
+    return _compared(backend.attend(call, environment), backend.reference(call), backend.tolerance)
 
 
 def _noise(*shape: int) -> Tensor:

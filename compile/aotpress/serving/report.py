@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.locks import process_lock
-from .cures import cure_for
 from .tally import Tally
 
 logger = logging.getLogger("aotpress")
@@ -34,7 +33,7 @@ class Report(_WithTally):
     eager_calls: int = 0
     """Calls to patched modules that fell back."""
     reasons: list[str] = field(default_factory=list)
-    """Why a package was not used, or a call ran eager."""
+    """Why a package was not used, or a call ran eager, each with its cure."""
 
     def __post_init__(self) -> None:
         self._tally = Tally()
@@ -53,8 +52,7 @@ class Report(_WithTally):
         share = f"{compiled} of {calls} calls ran compiled ({100 * compiled // (calls or 1)}%)"
         share = share if calls else "no call has been counted yet"
         lines = [f"aotpress: {len(self.patched)} modules are patched, and {share}."]
-        for reason in reasons[:_MAX_PRINTED]:
-            lines += [f"- {reason}", *(f"  {cure}" for cure in [cure_for(reason)] if cure)]
+        lines += (f"- {reason}" for reason in reasons[:_MAX_PRINTED])
         if more := len(reasons[_MAX_PRINTED:]):
             lines.append(f"- and {more} more, in `reasons`")
         return "\n".join(lines)

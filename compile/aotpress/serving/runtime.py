@@ -1,4 +1,4 @@
-"""Runs the native code in a `.pt2` file. Every private torch API that loading needs is in this module."""
+"""Runs the native code in a `.pt2` file."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Binary:
                 built, found = self.environment.variant, detect(str(device)).variant
                 if built != found:
                     raise GuardError(
-                        f"the package is for {built}, and this is {found}. Build it for {found}."
+                        f"the package is for {built}, and this is {found}", f"Build it for {found}."
                     )
                 _functions[key] = self._open(device)
         return _functions[key]
@@ -102,12 +102,15 @@ class Binary:
         return run
 
 
-def unregistered(operations: Iterable[str]) -> str | None:
+def unregistered(operations: Iterable[str]) -> GuardError | None:
     """Why a graph that calls these custom operations cannot run in this process, if it cannot."""
     for name in operations:
         namespace, _, operation = name.partition("::")
         if not hasattr(getattr(torch.ops, namespace), operation):
-            return f"its graph calls the custom operation `{name}`, which is not registered"
+            return GuardError(
+                f"its graph calls the custom operation `{name}`, which is not registered",
+                "Import the code that registers it, and set the model up as in the build.",
+            )
     return None
 
 

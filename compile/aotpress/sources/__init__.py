@@ -22,7 +22,9 @@ _DEFAULT = "pipeline"
 
 
 def plan(config: Config, downloader: Downloader) -> ModelSource:
-    return _source_type(config).plan(config, downloader)
+    key = next((key for key in SOURCES if getattr(config, key) is not None), _DEFAULT)
+    source: SourceType = resolve_name(f"{__name__}.{SOURCES[key]}")
+    return source.plan(config, downloader)
 
 
 def prepare(config: Config, log: Log) -> ModelSource:
@@ -30,13 +32,3 @@ def prepare(config: Config, log: Log) -> ModelSource:
     source = plan(config, downloader := Downloader(config, log))
     downloader.finish()
     return source
-
-
-def check(config: Config, log: Log) -> None:
-    _source_type(config).check(config, Downloader(config, log))
-
-
-def _source_type(config: Config) -> SourceType:
-    key = next((key for key in SOURCES if getattr(config, key) is not None), _DEFAULT)
-    found: SourceType = resolve_name(f"{__name__}.{SOURCES[key]}")
-    return found

@@ -56,9 +56,6 @@ class SourceType(Protocol):
     def plan(self, config: Config, downloader: Downloader) -> ModelSource:
         """Finds every mistake that config files can show. It can load once `downloader` has finished."""
 
-    def check(self, config: Config, downloader: Downloader) -> None:
-        """The part of that which takes only seconds: the model can be read, and it takes the examples."""
-
 
 @dataclass(frozen=True)
 class LiveWorkload:

@@ -38,10 +38,6 @@ class GuidedSource:
     backbone: Checkpoint | None
 
     @classmethod
-    def check(cls, config: Config, downloader: Downloader) -> None:
-        cls.plan(config.randomised(), downloader)
-
-    @classmethod
     def plan(cls, config: Config, downloader: Downloader) -> GuidedSource:
         _check_examples(config)
         guided, real = config.guided, config.weights == "real"

@@ -42,14 +42,6 @@ class PipelineSource:
     external: dict[str, Path]
     """The folders of components from other repos."""
 
-    @staticmethod
-    def check(config: Config, downloader: Downloader) -> None:
-        named: object = config.pipeline
-        if config.model:
-            index = read_index(downloader.open(config.model, config.revision), downloader)
-            named = named or index.get("_class_name")
-        _pipeline_class(named, config)
-
     @classmethod
     def plan(cls, config: Config, downloader: Downloader) -> PipelineSource:
         real = config.weights == "real"

@@ -32,10 +32,6 @@ class SetupSource:
     commit: str | None
     """The commit of `model`, if that is among the downloads."""
 
-    @staticmethod
-    def check(config: Config, downloader: Downloader) -> None:
-        SetupSource.plan(config, downloader)
-
     @classmethod
     def plan(cls, config: Config, downloader: Downloader) -> SetupSource:
         commits: dict[str | None, str | None] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -48,8 +48,6 @@ class Listing:
     visibility: Visibility = "public"
     sha256: Callable[[str], str | None] = lambda _: None
     """A file's SHA-256, if that is known without a download. Raises DamagedError if it is missing."""
-    blob_ids: Mapping[str, str] = field(default_factory=dict)
-    """Git's hash of each file, where the listing has it."""
 
     def manifest(self, name: str, variant: str) -> Manifest | None:
         if (name, variant) not in self.packages:

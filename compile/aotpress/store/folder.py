@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -70,46 +71,34 @@ class FolderStore:
 
     def check_writable(self) -> None:
         nearest = next(path for path in (self._root, *self._root.parents) if os.path.exists(path))  # noqa: PTH110
-        try:
+        with self._writing():
             tempfile.TemporaryFile(dir=nearest).close()
-        except OSError as error:
-            raise self._unwritable(error) from error
 
     def create(self) -> None:
-        try:
+        with self._writing():
             self._root.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise self._unwritable(error) from error
 
     def publish(self, package: Path, built: Manifest) -> str:
         require_complete(package, built)
         self.create()
-        try:
-            with FileLock(self._root / ".lock"):
-                self._move_in(package, built)
-                (self._root / failure_log(built.name, built.environment.variant)).unlink(missing_ok=True)
-        except OSError as error:
-            raise self._unwritable(error) from error
+        with self._writing(), FileLock(self._root / ".lock"):
+            self._move_in(package, built)
+            (self._root / failure_log(built.name, built.environment.variant)).unlink(missing_ok=True)
         return f"{self}/{built.folder}"
 
     def write_file(self, path: str, content: bytes) -> None:
         target = self._root / path
-        try:
+        with self._writing():
             target.parent.mkdir(parents=True, exist_ok=True)
             (draft := target.with_name(f".{target.name}")).write_bytes(content)
             draft.replace(target)
-        except OSError as error:
-            raise self._unwritable(error) from error
 
     def add_file(self, path: str, content: bytes) -> bool:
         self.create()
-        try:
-            with FileLock(self._root / ".lock"):
-                if (self._root / path).exists():
-                    return (self._root / path).read_bytes() == content
-                self.write_file(path, content)
-        except OSError as error:
-            raise self._unwritable(error) from error
+        with self._writing(), FileLock(self._root / ".lock"):
+            if (self._root / path).exists():
+                return (self._root / path).read_bytes() == content
+            self.write_file(path, content)
         return True
 
     def amend(self, files: Mapping[str, bytes | None]) -> bool:
@@ -119,24 +108,19 @@ class FolderStore:
             if content is not None:
                 self.write_file(path, content)
                 continue
-            try:
+            with self._writing():
                 (self._root / path).unlink(missing_ok=True)
-            except OSError as error:
-                raise self._unwritable(error) from error
         return True
 
     def remove(self, package: PackageId) -> None:
         folder, readme, scratch = "/".join(package), self._root / card.FILE, self._root / ".incoming"
-        try:
-            with FileLock(self._root / ".lock"):
-                self._tidy(scratch)
-                scratch.mkdir()
-                (self._root / folder).rename(scratch / "removed")
-                self._tidy(scratch)
-                if readme.exists():
-                    self.write_file(card.FILE, card.without(readme.read_bytes(), folder))
-        except OSError as error:
-            raise self._unwritable(error) from error
+        with self._writing(), FileLock(self._root / ".lock"):
+            self._tidy(scratch)
+            scratch.mkdir()
+            (self._root / folder).rename(scratch / "removed")
+            self._tidy(scratch)
+            if readme.exists():
+                self.write_file(card.FILE, card.without(readme.read_bytes(), folder))
 
     def _inside(self, folder: str) -> list[str]:
         """Not by `Path.glob`, which takes seconds for thousands of packages."""
@@ -179,11 +163,13 @@ class FolderStore:
         file = self._fetch(path)
         return _sha256_as_of(file, file.stat().st_ctime_ns)
 
-    def _unwritable(self, error: OSError) -> StoreError:
-        return StoreError(
-            f"Cannot write to the folder {self}: {error.strerror or error}. "
-            "Fix that, or choose another destination."
-        )
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = f"Cannot write to the folder {self}: {error.strerror or error}"
+            raise StoreError(cause, "Fix that, or choose another destination.") from error
 
 
 @lru_cache(maxsize=65536)

@@ -111,15 +111,12 @@ class HubStore:
 
     def write_file(self, path: str, content: bytes) -> None:
         self.create()
-        where: dict[str, Any] = {"repo_id": self._repo, "repo_type": self._kind, "path_in_repo": path}
-        upload = partial(self._api.upload_file, path_or_fileobj=content, commit_message=f"Add {path}")
-        self._call("write to", partial(upload, **where))
+        self._call("write to", partial(self._commit_files, {path: content}, f"Add {path}", None))
 
     def add_file(self, path: str, content: bytes) -> bool:
         def commit() -> bool:
-            if path in (
-                files := _files(head := self._info(None))
-            ):  # perhaps from an attempt that seemed to fail
+            files = _files(head := self._info(None))
+            if path in files:  # perhaps from an attempt that seemed to fail
                 return self._fetch(head.sha, files, path).read_bytes() == content
             self._commit_files({path: content}, f"Add {path}", head.sha)
             return True
@@ -198,7 +195,6 @@ class HubStore:
             metadata_files_in(files),
             _visibility(info),
             partial(self._sha256, files),
-            {path: file.blob_id for path, file in files.items() if file.blob_id},
         )
 
     def _require_privacy(self) -> None:

@@ -22,6 +22,7 @@ from ..format.signature import Signature
 from .reads.snapshot import Snapshot
 from .trace import Subject, Trace, first_trace, trace
 
+_KEEP_IT = "Keep it the same during a request, or pass it as a tensor."
 _MAX_TRACES = 64
 """How many are made for a graph in `_PERIOD`, besides one for each module."""
 _MAX_KNOWN = 256
@@ -81,11 +82,13 @@ class Strides(NamedTuple):
 class Tracer:
     """For one graph. Traces are shared by the whole process, and inherited by its forks."""
 
-    def __init__(self, signature: Signature, device: str, takes_factors: bool = True) -> None:
+    def __init__(
+        self, signature: Signature, device: str, scalar_inputs: tuple[int, ...] | None = None
+    ) -> None:
         self._signature = signature
         self._device = device
-        self._scalar_inputs = None if takes_factors else ()
-        self._key = signature.model_dump_json(), device, takes_factors
+        self._scalar_inputs = scalar_inputs
+        self._key = signature.model_dump_json(), device, scalar_inputs
         self._times: deque[float] = deque(maxlen=_MAX_TRACES)
         self._traced: WeakSet[nn.Module] = WeakSet()
 
@@ -158,8 +161,12 @@ class Tracer:
                 watch.keep(found, kind)
                 return found
         watch.checks.append(lambda _: False)
-        difference = made.failure if made.was_disturbed else made.reads.difference(subject.module)
-        raise GuardError(f"what its code reads keeps changing: {difference}")
+        difference = (
+            made.failure.cause
+            if made.failure and made.was_disturbed
+            else made.reads.difference(subject.module)
+        )
+        raise GuardError(f"what its code reads keeps changing: {difference}", _KEEP_IT)
 
     def _count(self, module: nn.Module, watch: Watch) -> None:
         """A module's first trace is not counted, so that no model is too deep."""
@@ -169,7 +176,7 @@ class Tracer:
         now = time.monotonic()
         if len(self._times) == _MAX_TRACES and now < self._times[0] + _PERIOD:
             watch.checks.append(lambda _: time.monotonic() < now + _RETRY_SECONDS)
-            raise GuardError("what its code reads changes too often to be traced each time")
+            raise GuardError("what its code reads changes too often to be traced each time", _KEEP_IT)
         self._times.append(now)
 
 

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import inspect
 import linecache
+import re
 import sys
 import traceback
 from pathlib import Path
 from types import FrameType
 
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ..errors import GuardError, summary
 
 _NOT_THE_MODEL = (
     *("torch", "torchao", "triton", "sympy", "numpy", "typing_extensions", *sys.stdlib_module_names),
@@ -20,8 +24,16 @@ _NOT_THE_MODEL = (
 )
 
 
+PLAIN_TORCH = "Write that in plain torch operations, or name `targets` that leave it out."
+NEEDS_AUTOGRAD = "it runs autograd"
+
+
 class Refusal(BaseException):
     """No graph can stand for what the code does here. Not an Exception, which the model might catch."""
+
+    def __init__(self, cause: str, cure: str = "Do that outside this module.") -> None:
+        super().__init__(cause)
+        self.cure = cure
 
 
 class Write(Refusal):
@@ -38,6 +50,27 @@ class ConcurrentChange(Refusal):
 
     def __init__(self, path: str) -> None:
         super().__init__(f"`{path}` changed while its code was traced")
+
+
+def explained(error: BaseException) -> GuardError:
+    """Why a trace has ended, with the model's line and the cure."""
+    cure: str | None = PLAIN_TORCH
+    if isinstance(error, GuardOnDataDependentSymNode):
+        cause, cure = (
+            "it branches on a tensor's values",
+            "Use `torch.where`, or move that line out of this module.",
+        )
+    elif isinstance(error, GuardError | Refusal):
+        cause, cure = error.cause if isinstance(error, GuardError) else str(error), error.cure
+    else:
+        cause = (
+            f"{NEEDS_AUTOGRAD if 'require grad' in str(error) else 'it cannot be traced'} ({summary(error)})"
+        )
+    return GuardError(located(cause, error), cure)
+
+
+def has_line(message: str) -> bool:
+    return bool(re.search(r", at \S+:\d+", message))
 
 
 def located(message: str, error: BaseException) -> str:

@@ -18,11 +18,12 @@ from ..core.calls.containers import items_of
 from ..core.calls.layouts import Layout
 from ..core.calls.outputs import split_output
 from ..core.modules.forward import original_forward
-from ..errors import GuardError, summary
+from ..core.values import NUMBERS
+from ..errors import GuardError
 from ..format.operations import SPELLING, Operations, TraceOptions
 from ..format.signature import Signature, all_hold
 from ..lora.layers import without_lora
-from .errors import ConcurrentChange, Refusal, Write, located
+from .errors import NEEDS_AUTOGRAD, ConcurrentChange, Refusal, Write, explained
 from .isolation import isolated, leaving_modes_as_they_are
 from .operations.fakes import Fakes, Unread, address
 from .operations.log import OperationLog
@@ -32,7 +33,7 @@ from .operations.sizes import Sizes
 from .reads.arguments import ArgumentLog, Assumption
 from .reads.log import ReadLog
 from .reads.snapshot import Snapshot
-from .reads.steps import NUMBERS, Reads
+from .reads.steps import Reads
 from .reads.variables import Variables
 from .recorder.events import Recorder
 from .recorder.signals import DeferredSignals
@@ -75,7 +76,7 @@ class Trace:
     sizes: Mapping[str, int]
     conditions: tuple[str, ...]
     options: TraceOptions
-    failure: str | None
+    failure: GuardError | None
     """Why the trace ended early. The other fields then say how far it got."""
     raised_in: int | None
     """For an exception, the id of the process. A fork, which may have a GPU, tries again."""
@@ -134,7 +135,7 @@ def first_trace(
                 factors=scalar_inputs,
             )
             found = trace(subject, sizes, options)
-            if not (found.failure or "").startswith(_NEEDS_AUTOGRAD):
+            if not str(found.failure).startswith(NEEDS_AUTOGRAD):
                 break
         if found.was_disturbed or not (found.failure or any(map(found.reads.is_from_a_cache, found.uses))):
             return found
@@ -155,7 +156,10 @@ def trace(
     )
     if not other.failure and other.digest == found.digest and not options.compiling:
         return found
-    failure = f"it does something else while it is compiled, at {found.asks_if_compiling}"
+    failure = GuardError(
+        f"it does something else while it is compiled, at {found.asks_if_compiling}",
+        "Make the same operations whatever `torch.compiler.is_compiling()` says.",
+    )
     return replace(found, failure=failure, uses=(), was_disturbed=other.was_disturbed)
 
 
@@ -222,7 +226,7 @@ def _trace(
         sizes=sizes,
         conditions=symbols.conditions(),
         options=options.model_copy(update={"factors": tuple(scalar_inputs.indices)}),
-        failure=_explained(error) if error else None,
+        failure=explained(error) if error else None,
         raised_in=None if is_final else os.getpid(),
         was_disturbed=isinstance(error, ConcurrentChange),
         digest=operations.digest,
@@ -241,7 +245,6 @@ def _trace(
     )
 
 
-_NEEDS_AUTOGRAD = "it runs autograd"
 _BelowAutograd = torch._C._AutoDispatchBelowAutograd
 """There, composite operations such as attention arrive whole, and not as this device would carry them out."""
 
@@ -263,12 +266,3 @@ def _without_classes(layout: Any) -> str:
     """A script's classes move to another module when it is imported."""
     value = str(layout.value).rpartition(":")[2] if layout.kind == "record" else repr(layout.value)
     return f"{layout.kind} {value} {[(key, _without_classes(node)) for key, node in layout.items]}"
-
-
-def _explained(error: BaseException) -> str:
-    if isinstance(error, GuardOnDataDependentSymNode):
-        return located("it branches on a tensor's values", error)
-    if isinstance(error, GuardError | Refusal):
-        return located(str(error), error)
-    problem = _NEEDS_AUTOGRAD if "require grad" in str(error) else "it cannot be traced"
-    return located(f"{problem} ({summary(error)})", error)

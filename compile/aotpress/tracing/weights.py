@@ -11,9 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from ..core.dicts import DictCheck
-from ..core.modules.structure import Structure
+from ..core.modules.structure import Structure, slot_names
 from ..format.manifest import digest
 from ..precision.schemes import is_quantized
+from .reads import steps
+from .reads.snapshot import Snapshot
 
 _IMMATERIAL = ("hp_value_lb", "kernel_preference")
 """Settings of torchao's that choose a kernel, or keep a row of zeros from becoming NaN."""
@@ -22,12 +24,13 @@ _IMMATERIAL = ("hp_value_lb", "kernel_preference")
 class Weights:
     def __init__(self, by_path: Mapping[str, Tensor]) -> None:
         quantized = {path: each for path, each in by_path.items() if is_quantized(each)}
-        self._inside = inside = Structure.of(quantized)
+        inside = Structure(quantized)
+        self._inside = _snapshot(inside)
         self.quantized = list(quantized.values())
         self.tensors = {path: each for path, each in by_path.items() if path not in quantized}
         """In the graph's order: the plain weights, and then the tensors inside the quantised ones."""
         self.tensors |= {path.removeprefix("self."): each for path, each in inside.bindings.items()}
-        entries = inside.fingerprint.entries.items()
+        entries = inside.entries.items()
         material = {path: each for path, each in entries if not path.endswith(_IMMATERIAL)}
         self.layout = digest(material) if quantized else None
         """A digest of which weights are quantised, and how."""
@@ -37,7 +40,21 @@ class Weights:
 
     def is_unchanged(self) -> bool:
         """Whether the quantised weights still hold the same tensors and settings."""
-        return not self.quantized or (self._inside.changes.is_unchanged() and self.has_torchaos_code())
+        return not self.quantized or (self._inside.is_unchanged() and self.has_torchaos_code())
+
+
+def _snapshot(structure: Structure) -> Snapshot:
+    """As if a trace had read all that its objects and containers hold."""
+    owners = [*structure.objects, *structure.containers, *structure.bindings.tensors]
+    reads = [
+        steps.Read(len(structure.objects) + index, steps.contents, None, "")
+        for index in range(len(structure.containers))
+    ]
+    for index, each in enumerate(structure.objects):
+        reads += (steps.Read(index, getter, None, "") for getter in (steps.class_of, steps.namespace))
+        reads += (steps.Read(index, steps.field, name, "") for name in slot_names(each))
+    values = [*owners, *(getter(owners[owner], key) for owner, getter, key, _ in reads)]
+    return Snapshot([*(steps.Read(0, steps.constant, each, "") for each in owners), *reads], values)
 
 
 def _code_of(cls: Any) -> list[Mapping[Any, Any]]:

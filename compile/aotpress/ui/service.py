@@ -110,8 +110,8 @@ class AppService:
 
     def config_texts(self, caller: Caller) -> dict[str, str]:
         """Also of the added ones that do not parse, so that they can be mended."""
-        invalid = self.cache.stored.invalid if self.may_read(caller) else {}
-        return {**invalid, **{name: each.text for name, each in self.configs(caller).items()}}
+        added = self.cache.stored.added if self.may_read(caller) else {}
+        return {**added, **{name: each.text for name, each in self.configs(caller).items()}}
 
     def rows(self, caller: Caller, max_autotune: bool = False, stock: bool = False) -> list[Row]:
         known = self.configs(caller)

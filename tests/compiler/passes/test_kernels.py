@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aotpress.kernels import lora, norm_rotary, quantize
-from cross_compile import assert_launches_fit
+from without_gpu.cross_compile import assert_launches_fit
 
 SM120 = {"capability": 120, "shared_kb": 99}
 TOKENS = 4

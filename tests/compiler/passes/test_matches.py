@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import aotpress
-import sm120
 import toys
 from aotpress import sources
 from aotpress.building import workflow
@@ -16,6 +15,7 @@ from aotpress.config import parse_config, read_config
 from aotpress.events import Log
 from aotpress.store import open_store
 from processes import SUPPORT, printed_json, python
+from without_gpu import sm120
 
 # Ten heads of the real width: the kernels and the split matmul take nothing narrower than 1,024.
 _HEADS = "num_attention_heads = 10, attention_head_dim = 128"

@@ -21,7 +21,7 @@ from aotpress.kernels import quantize as fp8_kernel
 from aotpress.lora.layers import add_lora
 from aotpress.precision.apply import quantize
 from aotpress.sources.random_weights import random_module
-from interpreter import interpret
+from without_gpu.interpreter import interpret
 
 
 class Operations(TorchDispatchMode):

@@ -15,7 +15,6 @@ from ...environment import Environment, library_versions, on_zerogpu
 from ...errors import ConfigError, SetupError
 from ...events import Log
 from ...format.manifest import BuildKey
-from ...precision import schemes
 from . import doctor
 from .estimate import CAPS, NO_TOKEN_CURE, Account, Estimate
 
@@ -96,8 +95,7 @@ def check_here(config: Config, build_key: BuildKey, machine: Machine, needs: Req
     check(config, build_key, machine, needs)
     doctor.require_machine(machine.environment)
     check_inductor_options(config, machine.environment)
-    if config.quantize and not find_spec("torchao"):
-        raise SetupError("Quantisation needs torchao. Install it: `pip install torchao`.")
+    config.plan.require_support(machine.environment)
     for each in map(Requirement, config.requirements):
         if (not each.marker or each.marker.evaluate()) and not library_versions([each.name]):
             raise SetupError(
@@ -140,7 +138,7 @@ def checked_source(
 
 def _options(config: Config, build_key: BuildKey) -> None:
     passes.require_known(config.passes)
-    if build_key.stock_format and config.is_quantized:
+    if build_key.stock_format and any(config.plan.loss):
         raise ConfigError(
             "The stock loader does not quantise. Leave out the stock format, and use `aotpress.load`."
         )
@@ -156,11 +154,9 @@ def _hardware(config: Config, machine: Machine, needs: Requirements) -> None:
             f"{config.name} is quantised, which needs torch 2.10 or newer, not {environment.torch}. "
             "Use a newer torch, or a config without `quantize`."
         )
-    for scheme in schemes.schemes_in(config.quantize):
-        if not scheme.runs_on(environment):
-            raise SetupError(f"{config.name} is in {scheme.label}. {scheme.requirement}, {found}")
-    if config.attention == "8bit" and not (fp8 := schemes.scheme("fp8")).runs_on(environment):
-        raise SetupError(f"{config.name} has 8-bit attention, partly in FP8. {fp8.requirement}, {found}")
+    for part in config.plan.parts:
+        if not part.runs_on(environment):
+            raise SetupError(f"{config.name} uses {part.label}. {part.requirement}, {found}")
     if needs.dtype == "bfloat16" and not environment.has_bfloat16:
         raise SetupError(f"{config.name} is in bfloat16. Inductor compiles that for sm80 or newer, {found}")
 

@@ -22,10 +22,7 @@ def review(config: Config, log: Log) -> None:
     """Only the model's config files are downloaded."""
     passes.require_known(config.passes)
     check_inductor_options(config, expected())
-    sources.check(config, log)
-    if config.guided:
-        return
-    source = sources.plan(config, sources.Downloader(config, log))
+    source = sources.plan(config.randomised() if config.guided else config, sources.Downloader(config, log))
     if isinstance(source, PipelineSource):
         _require_prompts(config, source.cls)
         modules = named_modules(model := source.outline())

@@ -102,7 +102,7 @@ class CallGroup:
 @dataclass
 class Capture:
     groups: dict[Hashable, CallGroup] = field(default_factory=dict)
-    unsupported: dict[str, str] = field(default_factory=dict)
+    unsupported: dict[str, GuardError] = field(default_factory=dict)
     """By path: why a module's calls cannot be compiled."""
     seen: list[set[tuple[Hashable, ...]]] = field(default_factory=list)
     """For each example, the groups of its calls, each with the shapes seen."""
@@ -192,14 +192,14 @@ class _CapturingForward(ForwardWrapper):
         self._path = path
         self._found = found
         self._signature = inspect.signature(original_forward(module))
-        self.structure = Structure.of(module)
+        self.structure = Structure(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         record = None
         try:
             record = self._record(Call.bind(self._signature, args, kwargs))
         except GuardError as error:
-            self._found.unsupported[self._path] = str(error)
+            self._found.unsupported[self._path] = error.after()
         with without_tf32():  # as in the gate, which compares with this result
             result = self.__wrapped__(*args, **kwargs)
         if record:
@@ -210,14 +210,10 @@ class _CapturingForward(ForwardWrapper):
         return result
 
     def _record(self, call: Call) -> CapturedCall:
-        if not self.structure.changes.is_unchanged():
-            self.structure = Structure.of(self.module)
-        structure = self.structure
-        tensors = (
-            (path, each.dtype, each.device, len(each.shape)) for path, each in call.tensor_meta().items()
-        )
-        key = (*_digests(structure), frozenset(call.constants.items()), frozenset(tensors))
-        group = self._found.groups.setdefault(key, CallGroup(*_digests(structure)))
+        if (now := Structure(self.module)).digest != self.structure.digest:
+            self.structure = now
+        key = (*_digests(self.structure), call.kind())
+        group = self._found.groups.setdefault(key, CallGroup(*_digests(self.structure)))
         self._found.seen[-1].add((key, *(each.shape for each in call.inputs())))
         record = CapturedCall(self._path, self.module, call.mapped(_copy), {}, len(self._found.seen) - 1)
         count = sum(each.example == record.example for each in group.first.values())
@@ -234,4 +230,4 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _digests(structure: Structure) -> tuple[str, str]:
-    return structure.fingerprint.digest, structure.code()
+    return structure.digest, structure.code

@@ -15,7 +15,7 @@ from ...format.signature import first_difference
 
 def require_pure(module: nn.Module, call: Call) -> None:
     """A graph returns tensors, and assigns to the items of its arguments. The module may do no more."""
-    before, copy, draws = Structure.of(module), call.mapped(torch.clone), _random_state()
+    before, copy, draws = Structure(module), call.mapped(torch.clone), _random_state()
     versions = _versions(before)
     with torch.no_grad():
         split_output(copy.run(original_forward(module)))
@@ -23,17 +23,17 @@ def require_pure(module: nn.Module, call: Call) -> None:
     for path, tensor in call.tensors.items():
         if not _identical(tensor, copy.tensors[path]):
             raise BuildError(
-                f"it changes its argument `{path}` in place. Choose a target around or inside it."
+                f"it changes its argument `{path}` in place", "Choose a target around or inside it."
             )
     if not all(map(torch.equal, draws, _random_state())):
         raise BuildError(
-            "it draws random numbers. Call `.eval()` on the model, or pass the draws as arguments."
+            "it draws random numbers", "Call `.eval()` on the model, or pass the draws as arguments."
         )
     changed = [f"`{path}`" for path, version in _versions(before).items() if version != versions[path]]
-    after = Structure.of(module).fingerprint.entries
-    if change := next(iter(changed), None) or first_difference(after, before.fingerprint.entries):
+    after = Structure(module).entries
+    if change := next(iter(changed), None) or first_difference(after, before.entries):
         raise BuildError(
-            f"it changes its own state ({change}). Call `.eval()` on the model, or choose another target."
+            f"it changes its own state ({change})", "Call `.eval()` on the model, or choose another target."
         )
 
 

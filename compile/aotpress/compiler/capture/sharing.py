@@ -39,13 +39,8 @@ def _sampled(group: CallGroup) -> list[CapturedCall]:
 def _kind(group: CallGroup, device: str) -> Hashable:
     """What has to be equal, and costs no further trace."""
     module, call = group.records[0].module, group.records[0].call
-    return (
-        group.module_class,
-        group.unread,
-        call.signature(group.unread).masked(call.constants),
-        frozenset((path, each.dtype, each.device, each.ndim) for path, each in call.tensors.items()),
-        tuple(map(describe_tensor, TraceSummary.of(module, call, device).uses)),
-    )
+    weights = tuple(map(describe_tensor, TraceSummary.of(module, call, device).uses))
+    return group.module_class, group.unread, call.kind(group.unread), weights
 
 
 def _agree(a: CallGroup, b: CallGroup, device: str) -> bool:
@@ -53,6 +48,6 @@ def _agree(a: CallGroup, b: CallGroup, device: str) -> bool:
         first, second = (
             TraceSummary.of(each.records[0].module, record.call, device, a.unread) for each in (a, b)
         )
-        if first.trace.failure or first.sharing_key() != second.sharing_key():
+        if first.trace.failure or second.trace.failure or first.sharing_key() != second.sharing_key():
             return False
     return True

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...core.calls.call import Call, autocast
 from ...core.modules.structure import Structure
-from ...errors import BuildError
+from ...errors import GuardError
 from ...format.operations import Operations
 from ...format.signature import Signature, is_scalar
 from ...tracing.cache import Tracer, Watch
@@ -45,9 +45,9 @@ class TraceSummary:
         return cls(trace, [values[read] for read in trace.uses], layers, found.scalar_inputs(call) or ())
 
     def weights(self) -> dict[str, Tensor]:
-        """Each once, by path, in the order of their first use. Raises BuildError if the trace failed."""
+        """Each once, by path, in the order of their first use. Raises GuardError if the trace failed."""
         if self.trace.failure:
-            raise BuildError(self.trace.failure)
+            raise self.trace.failure.after()
         found: dict[str, Tensor] = {}
         for read, tensor in dict(zip(self.trace.uses, self.uses, strict=True)).items():
             path = self.trace.reads.steps[read].path
@@ -57,7 +57,7 @@ class TraceSummary:
     def sharing_key(self) -> object:
         """Equal where one graph serves both."""
         layout = Weights({str(index): each for index, each in enumerate(self.uses)}).layout
-        return self.trace.failure or (self.trace.digest, layout, [each.device for each in self.uses])
+        return (self.trace.digest, layout, [each.device for each in self.uses])
 
 
 def unread_arguments(module: nn.Module, call: Call, device: str) -> set[str]:
@@ -95,15 +95,16 @@ def recorded_operations(
         if not found.trace.failure and is_alike:
             yield found.trace.operations([indices[id(tensor)] for tensor in found.uses])
         elif not traces:
-            raise BuildError(
-                found.trace.failure or "it uses other weights or numbers each time that it is called"
+            failure = found.trace.failure or GuardError(
+                "it uses other weights or numbers each time that it is called"
             )
+            raise failure.after()
         traces.append(found.trace)
 
 
 def untied(module: nn.Module) -> AbstractContextManager[None]:
     """Each layer with a tensor of its own, so that the graph also serves a model without tied weights."""
-    bindings, seen, tensors = Structure.of(module).bindings, set(), []
+    bindings, seen, tensors = Structure(module).bindings, set(), []
     for tensor in bindings.tensors:
         is_parameter = isinstance(tensor, nn.Parameter)
         alias = nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor.detach()

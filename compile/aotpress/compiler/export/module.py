@@ -1,4 +1,4 @@
-"""From a module and a call to an exported program. Every private torch API that tracing needs is here."""
+"""From a module and a call to an exported program."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,7 +30,7 @@ from ...errors import BuildError
 from ...format.signature import NOTHING, Output, Signature, TensorSpec
 from ...lora.export import example_inputs, lora_applied
 from ...precision.schemes import names_for
-from ...tracing.errors import located
+from ...tracing.errors import explained, located
 from ...tracing.operations.sizes import spelt_out, written
 from ...tracing.weights import Weights
 from ..capture.summary import TraceSummary
@@ -68,18 +69,18 @@ class ExportedModule:
         call: Call,
         dims: Sequence[DynamicDim],
         passes: Passes,
-        environment: Environment,
+        context: PassContext,
         unread: Collection[str],
-        quantized_attention: tuple[int, ...] = (),
-        has_lora: bool = False,
     ) -> None:
+        """The schemes of `context` are found here."""
+        environment = context.environment
         summary = TraceSummary.of(module, call, environment.device)
         self.weights = summary.weights()
         self.scalar_inputs = summary.scalar_inputs
         self.custom_operations = tuple(sorted(summary.trace.custom_operations))
         self.has_layers = bool(summary.layers) and type(module) is not nn.Linear
-        self.with_lora = functools.partial(
-            ExportedModule, module, call, dims, passes, environment, unread, quantized_attention, True
+        self.with_lora = lambda: ExportedModule(
+            module, call, dims, passes, replace(context, has_lora=True), unread
         )
         self.checks_values = environment.device == "cpu"
         self.call = call
@@ -87,10 +88,10 @@ class ExportedModule:
         self._dims = dims
         self._passes = passes
         self._environment = environment
-        bindings, used = Structure.of(module).bindings, Weights(self.weights)
+        bindings, used = Structure(module).bindings, Weights(self.weights)
         paths = sorted(call.signature(unread).inputs)
-        context = PassContext(environment, names_for(used.quantized), has_lora, quantized_attention)
-        layers = summary.layers * has_lora
+        context = replace(context, schemes=names_for(used.quantized))
+        layers = summary.layers * context.has_lora
         outside = set(map(id, used.tensors.values())) - set(map(id, bindings.tensors))
 
         carried = (path for path in call.contained() if path in paths and call.tensors[path].ndim == 5)
@@ -144,7 +145,12 @@ class ExportedModule:
                     strict=False,
                 )
         except GuardOnDataDependentSymNode as error:
-            raise BuildError(located("it branches on a tensor's values", error)) from error
+            raise explained(error) from error
+        except TypeError as error:
+            if "unhashable" not in str(error) or "SymInt" not in str(error):
+                raise
+            cause = located("it uses a size that varies as a key", error)
+            raise BuildError(cause, "Compute the value without the cache or the dict.") from error
         _require_no_weights(self._exported, dict(bindings.items()))
         workarounds.subtract_complex_by_adding(self._exported.graph_module)
         if not call.autocast:
@@ -153,13 +159,8 @@ class ExportedModule:
         workarounds.drop_dead_code(self._exported.graph_module)
 
         fakes = [node.meta["val"] for node in self._exported.graph.find_nodes(op="placeholder")]
-        self._fakes = dict(
-            zip(
-                paths,
-                fakes[len(fakes) - len(paths) - len(scalar_inputs) - len(lora) :][: len(paths)],
-                strict=True,
-            )
-        )
+        first = len(fakes) - len(paths) - len(scalar_inputs) - len(lora)
+        self._fakes = dict(zip(paths, fakes[first : first + len(paths)], strict=True))
         self._shape_env: ShapeEnv = fakes[0].fake_mode.shape_env
 
     def compile(self, file: Path, options: Mapping[str, Any]) -> Future[None]:
@@ -243,9 +244,8 @@ class ExportedModule:
                 axes[axis] = each
                 for equation in equations:
                     rest = equation.xreplace(solution).expand()
-                    if len(unknown := list(rest.free_symbols - set(axes))) == 1 and _is_linear(
-                        rest, unknown[0]
-                    ):
+                    unknown = list(rest.free_symbols - set(axes))
+                    if len(unknown) == 1 and _is_linear(rest, unknown[0]):
                         solution = _solved(solution, rest, unknown[0])
             elif each.declared or (each.follows and size.is_Integer):  # Dim.AUTO specialises silently
                 what = f"dim {each.ref[1]} of `{each.ref[0]}`" if each.follows else "it"

@@ -81,8 +81,8 @@ class EqualKeysAndValues(TorchFunctionMode):
 def require_cpu_dtypes(graph: fx.Graph) -> None:
     if any(_dtype(each) in _FP8 for each in graph.find_nodes(op="placeholder")):
         raise BuildError(
-            "it has tensors in FP8, for which Inductor writes no C++ that compiles. Load the model on a GPU, "
-            'or leave it unquantised and set `quantize = "int8"`.'
+            "it has tensors in FP8, for which Inductor writes no C++ that compiles",
+            'Load the model on a GPU, or leave it unquantised and set `quantize = "int8"`.',
         )
 
 

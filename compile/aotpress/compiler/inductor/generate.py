@@ -1,4 +1,4 @@
-"""From an exported program to a `.pt2` file. Inductor's private build machinery is used here alone."""
+"""From an exported program to a `.pt2` file."""
 
 from __future__ import annotations
 
@@ -34,7 +34,6 @@ from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 from ...config import Config, suggestion
 from ...environment import Environment, cuda_home, scratch_prefix
 from ...errors import BuildError, ConfigError
-from ...precision.schemes import schemes_in
 from . import compatibility
 
 MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
@@ -57,7 +56,7 @@ def inductor_options(environment: Environment, config: Config) -> dict[str, Any]
     if environment.cuda:
         # Precompiling would hold up the GPU. Without it, all the C++ builds in the background.
         options["aot_inductor.precompile_headers"] = False
-    for scheme in schemes_in(config.quantize):
+    for scheme in config.plan.schemes:
         options |= scheme.inductor_options
     options |= config.inductor
     options.pop("triton.cudagraphs", None)  # often copied along, and ignored by AOTInductor
@@ -176,7 +175,7 @@ def _run(command: str, folder: Path) -> None:
             if is_in_the_code
             else "Check the free memory and disk, and run `aotpress doctor`."
         )
-        raise BuildError(f"the C++ compiler ended with status {done.returncode}: {said[-300:]}. {cure}")
+        raise BuildError(f"the C++ compiler ended with status {done.returncode}: {said[-300:]}", cure)
 
 
 def descriptors_in_cpp() -> AbstractContextManager[Any]:

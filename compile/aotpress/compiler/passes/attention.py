@@ -1,4 +1,4 @@
-"""Attention in 8 bits, for the calls where the build has measured it to be faster."""
+"""Attention in the plan's backend, for the calls where the build has measured it to be faster."""
 
 from __future__ import annotations
 
@@ -20,11 +20,9 @@ class QuantizedAttention(Pass):
         return bool(context.quantized_attention)
 
     def on_scaled_dot_product_attention(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        from ...kernels.attention.forward import attention  # needs Triton, which only a GPU's torch brings
-
         self._count += 1
-        if self._count - 1 not in self.context.quantized_attention:
+        if not (backend := self.context.backend) or self._count - 1 not in self.context.quantized_attention:
             return None
-        if not (call := Attention(*args, **kwargs)).fits_8_bits():
-            raise BuildError("its attention is of another kind at other sizes. Remove `attention`.")
-        return attention(call, self.context.environment.capability)
+        if not backend.supports(call := Attention(*args, **kwargs)):
+            raise BuildError("its attention is of another kind at other sizes", "Remove `attention`.")
+        return backend.attend(call, self.context.environment)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from ...environment import Environment
+from ...precision.attention.base import AttentionBackend
 from .history import HALF_DTYPES, History
 
 
@@ -22,7 +23,8 @@ class PassContext:
     has_lora: bool = False
     """Whether this is the form of the graph that takes LoRAs."""
     quantized_attention: tuple[int, ...] = ()
-    """Among the module's calls of attention, those that run in 8 bits."""
+    """Among the module's calls of attention, those that run in `backend`."""
+    backend: AttentionBackend | None = None
 
 
 class Pass:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
@@ -29,13 +29,7 @@ class PassManager(TorchFunctionMode):
         self.matches = dict.fromkeys(self._passes, 0)
         """How many operations each pass has replaced."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Collection[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
         if inspect.isroutine(func) and not inspect.isfunction(func):
             kwargs = {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()}

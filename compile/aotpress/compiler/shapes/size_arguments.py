@@ -35,14 +35,7 @@ def _candidates(group: CallGroup) -> set[str]:
 
 
 def _kind(group: CallGroup, sizes: Collection[str]) -> Hashable:
-    call = group.records[0].call
-    return (
-        group.fingerprint,
-        group.code,
-        group.unread,
-        call.signature({*group.unread, *sizes}).masked(call.constants),
-        frozenset((path, each.dtype, each.device, each.ndim) for path, each in call.tensors.items()),
-    )
+    return group.fingerprint, group.code, group.unread, group.records[0].call.kind({*group.unread, *sizes})
 
 
 def _free(groups: Sequence[CallGroup], device: str) -> set[str]:

@@ -13,6 +13,7 @@ from ...core.calls.outputs import split_output
 from ...core.modules.forward import original_forward
 from ...errors import GuardError
 from ...format.graph import ExportedGraph
+from ...format.signature import AS_BUILT
 from ...serving.guard.matcher import Matcher
 from ...serving.guard.results import Results
 from ...tracing.cache import Watch
@@ -28,7 +29,7 @@ def with_strides(graph: ExportedGraph, records: Sequence[CapturedCall], device: 
         with torch.no_grad(), autocast(call.autocast):
             found = matcher.inputs(record.module, call, sizes, watch).found
             if reason := found.unmet(call):
-                raise GuardError(reason)
+                raise GuardError(reason, AS_BUILT)
             return matcher.results(record.module, call, sizes, found, watch)
 
     for record in records:

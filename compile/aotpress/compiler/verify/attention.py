@@ -1,4 +1,4 @@
-"""The gate's part for a graph with 8-bit attention."""
+"""The gate's part for a graph with an attention backend."""
 
 from __future__ import annotations
 
@@ -11,44 +11,44 @@ import torch
 from ...core.accuracy import without_tf32
 from ...environment import Environment
 from ...format.graph import Check
-from ...kernels.attention import reference
 from ...kernels.attention.calls import Attention, AttentionCalls
+from ...precision.attention.base import AttentionBackend
 from ..attention import attention_kinds
 from .probes import Probe
 
-KERNEL_BOUND = 0.01
-"""The tolerance, relative to the result's norm. Rounding the result to bfloat16 makes a fifth of it."""
 _QUERIES = 200
 _SHARPENING = 4
 
 
-def rounding(quantized: Sequence[int]) -> Callable[[], AbstractContextManager[Any]]:
+def rounding(
+    backend: AttentionBackend | None, quantized: Sequence[int]
+) -> Callable[[], AbstractContextManager[Any]]:
     """For an eager run in the graph's precision."""
 
     def replace(index: int, call: Attention) -> Attention:
-        return reference.rounded(call) if index in quantized else call
+        return backend.rounded(call) if backend and index in quantized else call
 
     return (lambda: AttentionCalls(replace)) if quantized else nullcontext
 
 
-def kernel_checks(quantized: Sequence[int], probe: Probe, environment: Environment) -> Iterator[Check]:
+def kernel_checks(
+    backend: AttentionBackend, quantized: Sequence[int], probe: Probe, environment: Environment
+) -> Iterator[Check]:
     """The kernel by itself, since in a block's output the rounding of FP8 layers could hide its errors."""
-    from ...kernels.attention.forward import attention  # needs Triton, which only a GPU's torch brings
-
     with torch.no_grad():
         kinds = attention_kinds(probe.record.module, probe.record.call)
     for call, indices in (each for each in kinds if each[1][0] in quantized):
         for label, each in _variations(call._replace(query=call.query[:, :, -_QUERIES:])):
             with torch.no_grad(), without_tf32():
-                expected = reference.attention(each)
-                difference = attention(each, environment.capability) - expected
+                expected = backend.reference(each)
+                difference = backend.attend(each, environment) - expected
             yield Check(
                 probe=f"{probe.label}, attention {indices[0] + 1} {label}",
                 output="output",
                 maxdiff=float(difference.abs().max()),
-                error=float(difference.norm() / expected.norm().clamp(min=reference.MIN_AMAX)),
-                bound=KERNEL_BOUND,
-                reference="8-bit reference",
+                error=float(difference.norm() / expected.norm().clamp(min=1e-12)),
+                bound=backend.tolerance,
+                reference=backend.reference_label,
             )
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from ...core.calls.call import Call
 from ...core.modules.forward import forwards_replaced, original_forward
-from ...core.timing import seconds
+from ...core.timing import seconds, timed
 from ...errors import GuardError
 from ...format.graph import Graph
 from ...paths import contains
@@ -58,17 +58,16 @@ class _Timer:
                 return verdicts[key]
             return False
 
-        def timed(*args: Any, **kwargs: Any) -> Any:
+        def timing(*args: Any, **kwargs: Any) -> Any:
             if any(self._running):
                 return forward(*args, **kwargs)
             asking = seconds(lambda: self._running.append(bool(graphs) and is_served(args, kwargs)))
-            results = []
-            spent = seconds(lambda: results.append(forward(*args, **kwargs)))
+            result, spent = timed(lambda: forward(*args, **kwargs))
             self.served += spent * self._running.pop()
             self.steps += -asking if self._running else spent
             if self._may_stop and not self._running:
                 raise StopExample
-            return results[0]
+            return result
 
-        timed.__signature__ = signature  # type: ignore[attr-defined]  # pipelines read it
-        return timed
+        timing.__signature__ = signature  # type: ignore[attr-defined]  # pipelines read it
+        return timing

@@ -44,7 +44,7 @@ class _NotServedError(GateError):
 @dataclass(frozen=True)
 class Verifier:
     package: Package
-    """Only its name and its environment count."""
+    """It has no graphs yet."""
     folder: Path
     traced: Capture
     fresh: Capture
@@ -83,7 +83,7 @@ class Verifier:
         return Graph.model_validate(dict(graph) | figures)
 
     def _alone(self, graph: CompiledGraph) -> Package:
-        return Package(name=self.package.name, environment=self.package.environment, graphs=(graph,))
+        return self.package.model_copy(update={"graphs": (graph,), "quantization": {}, "splits": ()})
 
     def _records(self, graph: CompiledGraph) -> list[CapturedCall]:
         """Other inputs to the block that was traced, then other blocks at other steps."""
@@ -96,8 +96,8 @@ class Verifier:
         return list(enforce_bounds(alone.graphs[0].name, found, self.bounds, self.log))
 
     def _attention_checks(self, graph: CompiledGraph, probe: Probe) -> list[Check]:
-        calls, environment = graph.quantized_attention, self.package.environment
-        found = kernel_checks(calls, probe, environment) if calls else ()
+        backend, calls = self.package.backend, graph.quantized_attention
+        found = kernel_checks(backend, calls, probe, self.package.environment) if backend and calls else ()
         return list(enforce_bounds(graph.name, found, Gate(), self.log))
 
     def _with_verified_lora(
@@ -197,7 +197,7 @@ def _records(graph: CompiledGraph, capture: Capture, last: bool) -> list[Capture
 def _run(alike: Sequence[Probe], package: Package, folder: Path) -> list[Check]:
     """Probes of one module with the same weights. They share a load, since each load traces the module."""
     module, name, checks = alike[0].record.module, package.graphs[0].name, []
-    precision = rounding(package.graphs[0].quantized_attention)
+    precision = rounding(package.backend, package.graphs[0].quantized_attention)
     try:
         with alike[0].weights(), loaded(module, package, folder, strict=True) as report:
             unordered = in_any_order(package.graphs[0], alike[0].record, package.environment.device)
@@ -210,5 +210,5 @@ def _run(alike: Sequence[Probe], package: Package, folder: Path) -> list[Check]:
                     raise GateError(f"it did not run on {probe.label}, so it is not verified")
     except (LoadError, GuardError, GateError) as error:
         kind = GateError if isinstance(error, GateError) else _NotServedError
-        raise kind(f"{name} failed the gate: {error}. Nothing was published.") from error
+        raise kind(f"{name} failed the gate: {error.cause}. Nothing was published.") from error
     return checks

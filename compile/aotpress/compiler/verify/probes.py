@@ -39,7 +39,7 @@ class Probe:
     def weights(self) -> AbstractContextManager[None]:
         if not self.alter_weights:
             return nullcontext()
-        bindings = Structure.of(self.record.module).bindings
+        bindings = Structure(self.record.module).bindings
         return bindings.replaced(_altered(bindings.tensors))
 
     def is_finite(self) -> bool:

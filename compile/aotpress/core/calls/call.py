@@ -21,6 +21,7 @@ DEVICES = ("cuda", "cpu")
 MAX_SIZE_ARGUMENT = 2**24
 _MAX_DEPTH = 24
 """How deeply containers may nest. Objects that refer to each other would have no end."""
+_PASS_TENSORS = "Pass plain tensors and numbers, or objects of those."
 _POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
 
 
@@ -70,6 +71,13 @@ class Call:
                 for path, each in self.tensors.items()
             ),
         )
+
+    def kind(self, unread: Iterable[str] = ()) -> Hashable:
+        """Equal for calls that one graph may serve: they differ in sizes, values and `unread` arguments."""
+        tensors = ((path, each.dtype, each.device, each.ndim) for path, each in self.tensors.items())
+        return frozenset(
+            (self.constants | dict.fromkeys(self.constants.keys() & unread, "")).items()
+        ), frozenset(tensors)
 
     def masked(self, paths: Iterable[str]) -> dict[str, str]:
         """The constants, with only the type of each finite number at one of `paths`."""
@@ -177,12 +185,13 @@ class Call:
             self.constants[path], self.scalars[path] = repr(value), value
         elif isinstance(value, Tensor):
             if not is_plain(value):
-                raise GuardError(f"argument `{path}` is not a plain dense tensor")
+                raise GuardError(f"argument `{path}` is not a plain dense tensor", _PASS_TENSORS)
             self.tensors[path] = value
         elif (items := items_of(value)) is not None:
             if path.count(".") > _MAX_DEPTH:
                 raise GuardError(
-                    f"argument `{path.partition('.')[0]}` refers to itself, or is nested too deeply"
+                    f"argument `{path.partition('.')[0]}` refers to itself, or is nested too deeply",
+                    _PASS_TENSORS,
                 )
             keys = declared_fields(type(value)) or [key for key, _ in items]
             self.constants[path] = f"{type(value).__name__}({', '.join(map(repr, keys))})"
@@ -195,7 +204,9 @@ class Call:
         elif type(value).__module__ == "numpy" and value.shape == ():
             self.constants[path] = f"{value.dtype}({value.item()!r})"
         else:
-            raise GuardError(f"argument `{path}` is a {type(value).__name__}, which a graph cannot take")
+            raise GuardError(
+                f"argument `{path}` is a {type(value).__name__}, which a graph cannot take", _PASS_TENSORS
+            )
 
 
 def autocast(dtypes: Mapping[str, torch.dtype | None]) -> AbstractContextManager[Any]:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import GuardError
+from ..values import ABSENT, is_same
 
 SCALARS = (type(None), bool, int, float, str)
-_ABSENT = object()
 _SLICE = ("start", "stop", "step")
 _NOT_PLAIN = (torch.nn.Module, Enum, torch.SymInt, torch.SymFloat, torch.SymBool)
 _HEAP_TYPE = 1 << 9
@@ -70,7 +70,8 @@ class ArgumentState:
         if list(now)[: len(before)] != list(before):
             raise GuardError(f"it removes an item from its argument `{path}`")
         for key, value in now.items():
-            if not _is_same(value, before.get(key, _ABSENT)):
+            old = before.get(key, ABSENT)
+            if not (value is old or (type(value) in SCALARS and is_same(value, old))):
                 if type(key) not in (int, str):
                     raise GuardError(f"it assigns to its argument `{path}` under a {type(key).__name__}")
                 yield Assignment(path, key, value)
@@ -148,7 +149,3 @@ def _within(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _is_mutable(container: object) -> bool:
     return not isinstance(container, tuple | slice)
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and type(a) in SCALARS and repr(a) == repr(b))

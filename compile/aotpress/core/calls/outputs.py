@@ -23,7 +23,10 @@ def split_output(value: Any, path: str = "output") -> tuple[Output, dict[str, Te
         return _split_stateful(value, path)
     items = None if type(value) is slice or is_plain_class(type(value)) else items_of(value)
     if items is None or (type(value) is dict and not all(isinstance(key, str) for key in value)):
-        raise GuardError(f"`{path}` is a {type(value).__name__}, which a graph cannot return")
+        raise GuardError(
+            f"`{path}` is a {type(value).__name__}, which a graph cannot return",
+            "Return tensors, in a tuple, a dict or a dataclass.",
+        )
 
     nodes, tensors = [], {}
     for key, item in items:

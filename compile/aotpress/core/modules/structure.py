@@ -1,4 +1,4 @@
-"""Walks a module once, and gives its fingerprint, its tensor bindings and a detector of changes to it.
+"""Walks a module once, and gives its fingerprint and the places of its tensors.
 
 Fingerprints are stored in manifests, so what the walk describes, and how, is part of the package format.
 """
@@ -9,10 +9,8 @@ import functools
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
-from operator import is_
 from pathlib import PurePath
 from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -20,14 +18,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...format.manifest import digest
 from ...precision.schemes import is_quantized
 from ..calls.call import describe_tensor, is_plain
-from ..changes import ChangeDetector
 from .bindings import Bindings, Slot
 from .code import code_digest
-from .fingerprint import QUANTIZED, Fingerprint
 from .forward import PATCHED, has_original_forward
 
+QUANTIZED = "#"
+"""Marks the path of an entry that lies inside a quantised tensor."""
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 
@@ -47,44 +46,39 @@ _SAVED_AS = ("dtype", "architectures", "model_type")
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice)
 
 
-@dataclass(frozen=True, eq=False)
 class Structure:
-    """A module as it was when `Structure.of` inspected it."""
+    """All that could be reached from a module's attributes when this was made."""
 
-    fingerprint: Fingerprint
-    bindings: Bindings
-    changes: ChangeDetector
-    unsupported_reason: str | None
-    """Why no graph of format 1 can replace this module, if none can."""
-    code: Callable[[], str]
-    """Gives a digest of the code of its classes and functions."""
-
-    @classmethod
-    def of(cls, module: nn.Module | Mapping[str, Tensor]) -> Structure:
-        walk = _Walk(module)
-        bases = (base for each in dict.fromkeys(map(type, walk.objects)) for base in each.__mro__)
-        classes = dict.fromkeys(base for base in bases if base not in (nn.Module, *Tensor.__mro__))
-        bindings = Bindings(walk.slots, walk.quantized)
-        changes = ChangeDetector(walk.containers, walk.objects, bindings.tensors, walk.predicates)
-        code = functools.cache(functools.partial(code_digest, classes, walk.functions))
-        return cls(Fingerprint(walk.entries), bindings, changes, walk.unsupported_reason, code)
-
-
-class _Walk:
-    """Visits all that can be reached from a module's attributes."""
-
-    def __init__(self, module: object) -> None:
+    def __init__(self, module: nn.Module | Mapping[str, Tensor]) -> None:
         self.entries: dict[str, str] = {}
-        self.slots: dict[str, Slot] = {}
-        self.quantized: list[Tensor] = []
+        """The fingerprint. By path: classes, plain values, and the dtype and shape of each tensor."""
         self.objects: list[Any] = []
-        self.functions: list[FunctionType] = []
         self.containers: list[Collection[Any]] = []
-        self.predicates: list[Callable[[], bool]] = []
-        self.unsupported_reason: str | None = None
+        self.hooked: str | None = None
+        """The path of an inner module that has a forward hook, which no entry shows."""
+        self._slots: dict[str, Slot] = {}
+        self._quantized: list[Tensor] = []
+        self._functions: list[FunctionType] = []
         self._root = module
         self._seen: dict[int, str] = {}
         self._visit("self", module, None, None)
+        self.bindings = Bindings(self._slots, self._quantized)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(self.entries)
+
+    @functools.cached_property
+    def unquantized_digest(self) -> str:
+        """The digest that the module had before its weights were quantised."""
+        return digest({path: entry for path, entry in self.entries.items() if QUANTIZED not in path})
+
+    @functools.cached_property
+    def code(self) -> str:
+        """A digest of the code of its classes and functions."""
+        bases = (base for each in dict.fromkeys(map(type, self.objects)) for base in each.__mro__)
+        classes = dict.fromkeys(base for base in bases if base not in (nn.Module, *Tensor.__mro__))
+        return code_digest(classes, self._functions)
 
     def _visit(self, path: str, value: Any, container: Any, key: Any) -> None:
         if isinstance(value, Enum | torch.dtype | PurePath):
@@ -98,9 +92,9 @@ class _Walk:
         elif isinstance(value, type | BuiltinFunctionType | ModuleType | logging.Logger):
             self.entries[path] = getattr(value, "__name__", "a logger")
         elif type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
-            content = value.tobytes()
-            self.entries[path] = f"{value.dtype}{list(value.shape)} {hashlib.sha256(content).hexdigest()}"
-            self.predicates.append(lambda: value.tobytes() == content)
+            self.entries[path] = (
+                f"{value.dtype}{list(value.shape)} {hashlib.sha256(value.tobytes()).hexdigest()}"
+            )
         elif isinstance(value, tuple):
             self._visit_sequence(path, value)
         elif id(value) in self._seen:
@@ -111,18 +105,10 @@ class _Walk:
     def _visit_tensor(self, path: str, tensor: Tensor, container: Any, key: Any) -> None:
         self.entries[path] = describe_tensor(tensor)
         if is_quantized(tensor):
-            if any(tensor is each for each in self.quantized):
-                self.unsupported_reason = f"`{path}` is a quantised tensor that two layers share"
-            self.quantized.append(tensor)
+            self._quantized.append(tensor)
             self._visit_object(path + QUANTIZED, tensor)
-        elif not is_plain(tensor):
-            self.unsupported_reason = f"`{path}` is a {type(tensor).__name__}, not a plain dense tensor"
-        elif not isinstance(container, dict | list):
-            self.unsupported_reason = (
-                f"`{path}` is a tensor inside a tuple or closure, and has to be a buffer"
-            )
-        else:
-            self.slots[path] = Slot(container, key)
+        elif is_plain(tensor) and isinstance(container, dict | list):
+            self._slots[path] = Slot(container, key)
 
     def _visit_sequence(self, path: str, values: Sequence[Any]) -> None:
         self.entries[path] = f"{len(values)} items"  # a list or a tuple: JSON configs turn one into the other
@@ -130,7 +116,7 @@ class _Walk:
             self._visit(f"{path}.{index}", item, values, index)
 
     def _visit_mapping(self, path: str, values: Mapping[Any, Any], skip: Collection[str] = ()) -> None:
-        self.containers.append(values.values())
+        self.containers.append(values)
         for key in sorted(values, key=str):
             if key not in skip and key not in _PROVENANCE:
                 self._visit(f"{path}.{key}", values[key], values, key)
@@ -149,8 +135,8 @@ class _Walk:
             self.entries[path] = "a mapping"
             self._visit_mapping(path, value)
         elif isinstance(value, FunctionType):
-            self.functions.append(value)
-            captured = self._read(lambda: tuple(map(_content, value.__closure__ or ())))
+            self._functions.append(value)
+            captured = tuple(map(_content, value.__closure__ or ()))
             self._visit_sequence(path, (value.__name__, captured, value.__defaults__))
         elif isinstance(value, MethodType):
             self._visit_sequence(path, (value.__func__, value.__self__))
@@ -168,30 +154,14 @@ class _Walk:
         self.entries[path] = type(value).__name__
         is_config = type(value).__module__.startswith("transformers.") and hasattr(value, "model_type")
         self._visit_mapping(path, getattr(value, "__dict__", {}), _SAVED_AS if is_config else ())
-        members = (each for cls in type(value).__mro__ for each in vars(cls).values())
-        if slots := [each.__name__ for each in members if isinstance(each, MemberDescriptorType)]:
-            self._visit_sequence(
-                f"{path}.__slots__", self._read(lambda: tuple(getattr(value, name, None) for name in slots))
-            )
-
-    def _read(self, read: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
-        values = read()
-        self.predicates.append(lambda: all(map(is_, read(), values)))
-        return values
+        if slots := slot_names(value):
+            self._visit_sequence(f"{path}.__slots__", tuple(getattr(value, name, None) for name in slots))
 
     def _visit_module(self, path: str, module: nn.Module) -> None:
         attributes = vars(module)
-        if module is not self._root:  # the root's hooks run around `forward`, outside the graph
-            for name in _FORWARD_HOOKS:
-                self.containers.append(attributes[name].values())
-                if attributes[name]:
-                    self.unsupported_reason = f"`{path}` has a forward hook, which a graph would skip"
+        if module is not self._root and any(map(attributes.get, _FORWARD_HOOKS)):
+            self.hooked = path  # the root's hooks run around `forward`, outside the graph
         if _is_idle_lora(module):
-            self.containers += [
-                attributes.values(),
-                attributes["_modules"].values(),
-                attributes["merged_adapters"],
-            ]
             self._visit(path, module.base_layer, None, None)
             return
 
@@ -202,6 +172,11 @@ class _Walk:
         self._visit_mapping(path, attributes, _bookkeeping() | {*PATCHED} if is_original else _bookkeeping())
         for name in _MEMBERS:
             self._visit_mapping(path, attributes[name])
+
+
+def slot_names(value: object) -> list[str]:
+    members = (each for cls in type(value).__mro__ for each in vars(cls).values())
+    return [each.__name__ for each in members if isinstance(each, MemberDescriptorType)]
 
 
 def _is_idle_lora(module: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...errors import GuardError
 from .forward import ForwardWrapper, is_own_forward
 
 _MAX_DEPTH = 6
@@ -39,12 +40,15 @@ def innermost_forwards(module: nn.Module) -> list[Setter]:
     return found
 
 
-def offloaded_layer(module: nn.Module) -> str | None:
-    """In words, a layer inside `module` whose weights are moved only once it is called."""
+def offloaded_layer(module: nn.Module) -> GuardError | None:
+    """Names a layer inside `module` whose weights are moved only once it is called."""
     for path, layer in list(module.named_modules(prefix="self"))[1:]:
         hooks = getattr(vars(layer).get("_diffusers_hook"), "hooks", ())
         if "group_offloading" in hooks or getattr(vars(layer).get("_hf_hook"), "offload", False):
-            return f"`{path}` is offloaded by itself, and a graph needs all of the block's weights at once"
+            return GuardError(
+                f"`{path}` is offloaded by itself, and a graph needs all of the block's weights at once",
+                'Use `offload_type="block_level"`, or `enable_model_cpu_offload`.',
+            )
     return None
 
 

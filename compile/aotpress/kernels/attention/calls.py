@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-HEAD_DIMS = (64, 128)
 
 
 class Attention(NamedTuple):
@@ -28,19 +26,11 @@ class Attention(NamedTuple):
     def run(self) -> Tensor:
         return F.scaled_dot_product_attention(**self._asdict())
 
-    def fits_8_bits(self) -> bool:
-        """Whether the 8-bit kernel computes this kind of call. In a trace, the answer becomes a condition."""
-        q, k, v, mask = self[:4]
-        if self.dropout_p or self.is_causal or not q.ndim == k.ndim == v.ndim == 4:
-            return False
-        batch, heads, _, head_dim = q.shape
-        return (
-            q.dtype == k.dtype == v.dtype
-            and q.dtype in (torch.bfloat16, torch.float16)
-            and (self.scale is None or (type(self.scale) is float and self.scale > 0))
-            and head_dim in HEAD_DIMS
-            and k.shape == v.shape == (batch, heads, k.shape[2], head_dim)
-            and (mask is None or _is_padding_mask(mask, batch, k.shape[2]))
+    def masks_only_padding(self) -> bool:
+        """Whether it has no mask, or one that hides some keys from all the queries of a sample."""
+        mask, batch, keys = self.attn_mask, self.query.shape[0], self.key.shape[2]
+        return mask is None or (
+            mask.dtype is torch.bool and mask.shape in ((1, 1, 1, keys), (batch, 1, 1, keys))
         )
 
     def valid_keys(self) -> Tensor | None:
@@ -59,18 +49,8 @@ class AttentionCalls(TorchFunctionMode):
         self._replace = replace
         self._count = 0
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Collection[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
         self._count += 1
         return self._replace(self._count - 1, Attention(*args, **(kwargs or {}))).run()
-
-
-def _is_padding_mask(mask: Tensor, batch: int, keys: int) -> bool:
-    return mask.dtype is torch.bool and mask.shape in ((1, 1, 1, keys), (batch, 1, 1, keys))

@@ -60,7 +60,7 @@ def _attention(
     return attend(q, quantize_kv(q, k, v, valid), k.shape[1], scale, capability)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _attention_kernel(
     q: tl.tensor,
     gain: tl.tensor,
@@ -122,7 +122,7 @@ def _attention_kernel(
     tl.store(out + start + offs, acc * tl.where(l_i > 0, v_scale / l_i, 0)[:, None], mask)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _transposed(
     tiles: tl.tensor,
     first: tl.tensor,
@@ -138,7 +138,7 @@ def _transposed(
         return tl.load(tiles + first * HEIGHT * WIDTH + tile * HEIGHT * WIDTH + offs)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _load_pair(ptr: tl.tensor) -> tl.tensor:
     """Triton would take a load of its own through shared memory, with a barrier for each tile."""
     return tl.inline_asm_elementwise(
@@ -151,7 +151,7 @@ def _load_pair(ptr: tl.tensor) -> tl.tensor:
     )
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _as_operand(x: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
     """A thread has 2 + 2 of 16 columns from one matmul, and the next wants 4 in a row. This moves no data."""
     return tl.reshape(
@@ -159,7 +159,7 @@ def _as_operand(x: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
     )
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _bytes(x: tl.tensor) -> tl.tensor:
     """Rounded, and clamped at zero. This assembles to one instruction for two values."""
     return tl.inline_asm_elementwise(

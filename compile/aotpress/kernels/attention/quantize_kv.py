@@ -51,7 +51,7 @@ def quantize_kv(q: Tensor, k: Tensor, v: Tensor, valid: Tensor | None) -> Quanti
     return QuantizedKV(gain, k8, v8, ones, scales)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _smoothing_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -82,7 +82,7 @@ def _smoothing_kernel(
     tl.store(gain + off_bh * HEAD_DIM + offs_d, tl.clamp(tl.sqrt(tl.sqrt(ratio)), 1 / _MAX_GAIN, _MAX_GAIN))
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _quantize_kv_kernel(
     k: tl.tensor,
     v: tl.tensor,
@@ -123,18 +123,18 @@ def _quantize_kv_kernel(
         tl.store(ones + offs + offs_n, mask.to(tl.float32).to(tl.float8e4nv))
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def for_each_row(vector: tl.tensor, offs_n: tl.tensor, offs_d: tl.tensor) -> tl.tensor:
     """A load of one row would impose its layout on the whole tile."""
     return tl.load(vector + 0 * offs_n + offs_d)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _key_mask(valid: tl.tensor, first: tl.tensor, key: tl.tensor, count: tl.tensor) -> tl.tensor:
     return key < count if valid is None else tl.load(valid + first + key, key < count, other=0) != 0
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def to_int8(x: tl.tensor) -> tl.tensor:
     """Adding 1.5 * 2^23 rounds a float to the integer in its last bits."""
     return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)

@@ -1,4 +1,4 @@
-"""The registry of quantisation schemes. Importing it does not import torch."""
+"""The registry of quantisation schemes."""
 
 from __future__ import annotations
 
@@ -25,18 +25,10 @@ Rules = Mapping[str, str]
 """From a pattern of module paths to a scheme's name. A rule covers all that is below its module."""
 
 
-def scheme(name: str) -> Scheme:
-    return _instance(SCHEMES[name])
-
-
 @cache
-def _instance(reference: str) -> Scheme:
-    found: Scheme = resolve_name(f"{__name__}.{reference}")()
+def scheme(name: str) -> Scheme:
+    found: Scheme = resolve_name(f"{__name__}.{SCHEMES[name]}")()
     return found
-
-
-def schemes_in(rules: Rules) -> list[Scheme]:
-    return [scheme(name) for name in SCHEMES if name in rules.values()]
 
 
 def names_for(weights: Iterable[Tensor]) -> frozenset[str]:

@@ -6,31 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ...environment import Environment
+from ..base import PlanPart
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Scheme(ABC):
-    """The preflight reads a scheme's attributes without torch, so its methods import what they need."""
-
-    label: ClassVar[str]
-    """Its name in messages."""
-    min_capability: ClassVar[int] = 0
-    """The oldest GPU that it runs on, like 89 for sm89. With 0 it also runs on a CPU."""
+class Scheme(PlanPart, ABC):
     layers: ClassVar[str] = "any `nn.Linear` layer"
     """The layers that `quantize` accepts, in words."""
     matmul_dtype: ClassVar[str | None] = None
     """The dtype that its matmuls compute in, if that is not the model's."""
     inductor_options: ClassVar[Mapping[str, Any]] = {}
-
-    def runs_on(self, environment: Environment) -> bool:
-        return environment.capability >= self.min_capability
-
-    @property
-    def requirement(self) -> str:
-        return f"{self.label} needs a GPU of architecture sm{self.min_capability} or newer"
 
     @abstractmethod
     def quantize(self, weight: Tensor) -> Tensor | None:

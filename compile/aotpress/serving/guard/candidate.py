@@ -18,9 +18,8 @@ from ...core.calls.outputs import output_builder
 from ...environment import Environment
 from ...errors import GuardError
 from ...format.graph import CompiledGraph, ExportedGraph
-from ...lora.inputs import NOT_BUILT
+from ...format.signature import AS_BUILT
 from ...tracing.cache import Watch
-from ..format1 import Format1Matcher
 from ..runtime import Binary, CompiledFunction, unregistered
 from .matcher import Matcher, Run
 from .results import addresses
@@ -28,13 +27,10 @@ from .results import addresses
 Fetch = Callable[[str], Path]
 """From the name of one of a package's files to a local copy."""
 
+_MOVE = "Move the whole model to the device, as in the build."
 _CONTIGUOUS = torch.contiguous_format
 _device_of = attrgetter("device")
 _requires_grad = attrgetter("requires_grad")
-
-
-def matcher_for(graph: ExportedGraph, device: str) -> Matcher:
-    return (Matcher if graph.operations else Format1Matcher)(graph, device)
 
 
 class Candidate:
@@ -44,7 +40,7 @@ class Candidate:
         self.graph = graph
         self.binary = binary
         self.with_lora = with_lora
-        self.matcher = matcher_for(graph, binary.environment.device)
+        self.matcher = Matcher(graph, binary.environment.device)
 
     @classmethod
     def of(cls, graph: CompiledGraph, fetch: Fetch, environment: Environment) -> Candidate:
@@ -56,14 +52,20 @@ class Candidate:
         for binary in filter(None, (self.binary, self.with_lora)):
             binary.read()
 
+    def require_fit(self, module: nn.Module, watch: Watch, quantizing: bool) -> None:
+        self.matcher.require_fit(module, watch, quantizing)
+
+    def prepare(self, module: nn.Module, watch: Watch, both_spellings: bool) -> None:
+        self.matcher.prepare(module, watch, both_spellings)
+
     def bind(self, module: nn.Module, call: Call, watch: Watch) -> Run:
         """Raises GuardError if the graph may not serve such calls. Either way, `watch` says for how long."""
         graph, call = self.graph, call.with_size_arguments(self.graph.signature.size_arguments)
-        if reason := graph.signature.mismatch(call.constants, meta := call.tensor_meta()):
-            raise GuardError(reason)
-        if reason := unregistered(graph.custom_operations):
+        if error := graph.signature.mismatch(call.constants, meta := call.tensor_meta()):
+            raise error
+        if error := unregistered(graph.custom_operations):
             watch.checks.append(lambda _: unregistered(graph.custom_operations) is not None)
-            raise GuardError(reason)
+            raise error
         lengths = {path: call.tensors[path].contiguous() for path in call.size_arguments}
         sizes = graph.signature.sizes(meta)
         found, by_path, layers = self.matcher.inputs(module, call, sizes, watch)
@@ -77,21 +79,22 @@ class Candidate:
         build_output, dims = output_builder(graph.output, type(module)), graph.signature.sample_dims()
         batch = next((call.tensors[path].shape[dim] for path, dim in dims.items()), 1)
         layouts = [torch.channels_last_3d if path in graph.channels_last else _CONTIGUOUS for path in paths]
-        misplaced: dict[
-            Binary, list[int]
-        ] = {}  # at one shape, native code places its outputs alike each time
+        misplaced: dict[Binary, list[int]] = {}  # at one shape, outputs are placed alike each time
 
         def run(call: Call) -> Any:
             if found.trace.assumptions and (reason := found.unmet(call)):
-                raise GuardError(reason)
+                raise GuardError(reason, AS_BUILT)
             binary, extras = self.binary, list[Tensor]()
-            if layers and (adapters := layers.adapters()):
+            if adapters := layers.adapters():
                 if self.with_lora is None:
-                    raise GuardError(NOT_BUILT)
+                    raise GuardError(
+                        "it has an unfused LoRA, and the package was built without a graph for LoRAs",
+                        "Build it again with `lora = true`, or fuse the LoRA before `load`.",
+                    )
                 binary, extras = self.with_lora, list(map(_packed, layers.inputs(adapters, device)))
             arguments = list(map((call.tensors | lengths).__getitem__, paths))
             if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *weights, *extras))):
-                raise GuardError("gradients are being recorded. Call it under `torch.no_grad()`")
+                raise GuardError("gradients are being recorded", "Call it under `torch.no_grad()`.")
             if graph.factor_count:
                 extras[:0] = _scalar_inputs(found.scalar_inputs(call), device)
 
@@ -115,7 +118,6 @@ class Candidate:
             misplaced[binary] = results.misplaced(first := compute(given), taken)
             return build_output(iter(results.of(first, misplaced[binary], call)))
 
-        self.matcher.verify(module, call, run, watch)
         return _assigning(run, found.snapshot.ids) if graph.output.kind == "stateful" else run
 
     def _checked(self, function: CompiledFunction) -> CompiledFunction:
@@ -134,13 +136,13 @@ class Candidate:
             if path not in self.graph.host_weights:
                 devices[path] = weight.device
             elif weight.device.type != "cpu":
-                raise GuardError(f"`{path}` is on {weight.device}, built for the CPU")
+                raise GuardError(f"`{path}` is on {weight.device}, built for the CPU", _MOVE)
         device = next(iter(devices.values()), torch.device("cpu"))
         for path, other in devices.items():
             if other != device:
-                raise GuardError(f"`{path}` is on {other}, and the rest on {device}")
+                raise GuardError(f"`{path}` is on {other}, and the rest on {device}", _MOVE)
         if device.type not in ("cpu", "cuda"):
-            raise GuardError(f"the weights are on {device}")
+            raise GuardError(f"the weights are on {device}", _MOVE)
         return device
 
 

@@ -6,17 +6,18 @@ import ast
 import inspect
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...core.calls.call import DEVICES, Call
+from ...core.calls.call import DEVICES, Call, autocast
 from ...core.calls.containers import assemble, is_plain_class
 from ...core.modules.forward import original_forward
 from ...errors import GuardError
-from ...format.signature import Signature
+from ...format.signature import Signature, TensorMeta
 
 _CONTAINERS = {each.__name__: each for each in (tuple, list, dict, slice, torch.Size)}
 
@@ -25,8 +26,28 @@ class NoExampleError(GuardError):
     """An argument is of one of the model's own classes, such as an enum."""
 
 
-def example_call(module: nn.Module, built: Signature, positional: int, changes: Mapping[str, str]) -> Call:
-    """Its tensors are empty."""
+@contextmanager
+def example_call(
+    module: nn.Module,
+    built: Signature,
+    sizes: Mapping[str, int],
+    positional: int = 0,
+    changes: Mapping[str, str] | None = None,
+) -> Iterator[Call]:
+    """Its tensors are empty. Inside, gradients and autocast are switched as for the call."""
+    call = _call(module, built, positional, changes or {})
+    tensors = {
+        path: TensorMeta(built.tensors[path].dtype, built.tensors[path].device, shape)
+        for path, shape in built.shapes(sizes).items()
+        if path in call.tensors
+    }
+    if error := built.mismatch(call.constants, tensors):
+        raise error
+    with torch.no_grad(), autocast(call.autocast):
+        yield call
+
+
+def _call(module: nn.Module, built: Signature, positional: int, changes: Mapping[str, str]) -> Call:
     constants = {**built.constants, **changes}
 
     def value(path: str) -> Any:
@@ -41,7 +62,7 @@ def example_call(module: nn.Module, built: Signature, positional: int, changes: 
     signature = inspect.signature(original_forward(module))
     try:
         given = {name: value(name) for name in signature.parameters if name in {*constants, *built.tensors}}
-        autocast = {each: _dtype(name) for each in DEVICES if (name := constants.get(f"autocast on {each}"))}
+        dtypes = {each: _dtype(name) for each in DEVICES if (name := constants.get(f"autocast on {each}"))}
     except (ValueError, SyntaxError, KeyError, TypeError):
         raise NoExampleError("its arguments are known only from a call") from None
     bound = inspect.BoundArguments(signature, given)
@@ -49,7 +70,7 @@ def example_call(module: nn.Module, built: Signature, positional: int, changes: 
     has_varargs = any(
         each.kind is each.VAR_POSITIONAL and given.get(name) for name, each in signature.parameters.items()
     )
-    return Call(bound, len(bound.args) if has_varargs else positional, autocast, built.size_arguments)
+    return Call(bound, len(bound.args) if has_varargs else positional, dtypes, built.size_arguments)
 
 
 def _plain_class(name: str, module: nn.Module) -> type:

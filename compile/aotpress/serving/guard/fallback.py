@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +13,7 @@ from ...precision.schemes import is_quantized, owner_of
 
 
 class QuantizedLinear(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Collection[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = _linear(*args) if func is F.linear and len(args) == 3 and is_quantized(args[1]) else None
         return func(*args, **(kwargs or {})) if result is None else result
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ _MAX_ROUTES = 256
 class _Route(NamedTuple):
     """How calls of one shape are served, for as long as all the checks hold."""
 
-    run: Run | str
+    run: Run | GuardError
     """A graph, or why there is none."""
     checks: Sequence[Callable[[Call], bool]]
 
@@ -101,7 +101,7 @@ class Guard(ForwardWrapper):
         """On ZeroGPU, whatever is left to the first call is done again for each request."""
         for candidate in self.candidates:
             with suppress(GuardError):  # the call that it concerns will say so
-                candidate.matcher.prepare(self.module, Watch(self._snapshots), both_spellings=on_zerogpu())
+                candidate.prepare(self.module, Watch(self._snapshots), both_spellings=on_zerogpu())
             if candidate.with_lora and on_zerogpu():
                 peft_layers.prepare()
 
@@ -137,7 +137,7 @@ class Guard(ForwardWrapper):
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if interceptor := runtime.active_interceptor():
-            raise GuardError(interceptor)
+            raise GuardError(interceptor, "Call the model outside of that.")
         route = None
         with suppress(GuardError):
             call = Call.bind(self._signature, args, kwargs)
@@ -150,8 +150,8 @@ class Guard(ForwardWrapper):
             self._signature = inspect.signature(original_forward(self.module))
             call = Call.bind(self._signature, args, kwargs)
             route = self._new_route(call)
-        if isinstance(route.run, str):
-            raise GuardError(route.run)
+        if isinstance(route.run, GuardError):
+            raise route.run.after()
         return route.run(call)
 
     def _has_its_signature(self, _: Call) -> bool:
@@ -161,11 +161,6 @@ class Guard(ForwardWrapper):
         )
         return now == then
 
-    def _causes(self) -> Iterator[str]:
-        """What the program has done to the module, which says more than where the trace stopped."""
-        is_format_1 = not any(each.graph.operations for each in self.candidates)
-        yield from filter(None, [uncovered_adapter(self.module, is_format_1), offloaded_layer(self.module)])
-
     def _new_route(self, call: Call) -> _Route:
         snapshots = {
             each: kind for each, kind in self._snapshots.copy().items() if each.snapshot.is_unchanged()
@@ -173,21 +168,30 @@ class Guard(ForwardWrapper):
         if len(snapshots) < len(self._snapshots) or len(self._routes) >= _MAX_ROUTES:
             self._routes = {}
         reasons = []
-        checks: list[Callable[[Call], bool]] = [
-            self._has_its_signature
-        ]  # a trace would have read the defaults, if there was one
+        # A trace would have read the defaults, if there was one.
+        checks: list[Callable[[Call], bool]] = [self._has_its_signature]
         for candidate in self.candidates:
             watch = Watch(snapshots)
             try:
                 route = _Route(candidate.bind(self.module, call, watch), watch.checks)
                 break
             except GuardError as error:
-                reasons.append(str(error))
+                reasons.append(error.after())
                 checks += watch.checks
         else:
-            route = _Route("; ".join(dict.fromkeys((*self._causes(), *reasons))) or "it has no graph", checks)
+            route = _Route(_joined([*filter(None, [obstacle(self.module)]), *reasons]), checks)
         self._routes[call.key(self._varying)], self._snapshots = route, snapshots
         return route
+
+
+def obstacle(module: nn.Module) -> GuardError | None:
+    """What the program has done to the module, which says more than where a trace stopped."""
+    return uncovered_adapter(module) or offloaded_layer(module)
+
+
+def _joined(errors: Sequence[GuardError]) -> GuardError:
+    causes = "; ".join(dict.fromkeys(each.cause for each in errors))
+    return GuardError(causes or "it has no graph", next((each.cure for each in errors if each.cure), None))
 
 
 def guard_of(module: nn.Module) -> Guard | None:

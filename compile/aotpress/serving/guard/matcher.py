@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from ...core.calls.call import Call, autocast
+from ...core.calls.call import Call
 from ...core.calls.layouts import Layout
 from ...errors import GuardError
 from ...format.graph import ExportedGraph
 from ...format.operations import Operations
-from ...format.signature import NOTHING, TensorMeta
+from ...format.signature import ADD_A_SIZE, NOTHING
 from ...lora.inputs import LinearLayers
 from ...precision.schemes import is_quantized
 from ...tracing.cache import Current, Strides, Tracer, Watch
-from ...tracing.operations.log import OTHER_OPERATIONS
+from ...tracing.operations.log import OTHER_OPERATIONS, UNDO
 from ...tracing.trace import stride_axis
 from ...tracing.weights import Weights
 from .example_call import example_call
@@ -26,10 +24,7 @@ from .results import Results
 
 Run = Callable[[Call], object]
 
-_QUANTIZED_OTHERWISE = (
-    "its weights are not quantised as the graph's are. Drop the line that quantises the model (`quantize_`, "
-    "or a `quantization_config`): a quantised package does that itself"
-)
+_NOT_TWICE = "Drop the line that quantises the model (`quantize_`, or a `quantization_config`)."
 
 
 class Inputs(NamedTuple):
@@ -37,13 +32,13 @@ class Inputs(NamedTuple):
 
     found: Current
     weights: dict[str, Tensor]
-    layers: LinearLayers | None = None
+    layers: LinearLayers
 
 
 class Matcher:
     def __init__(self, graph: ExportedGraph, device: str) -> None:
         self.graph = graph
-        self._tracer = Tracer(graph.signature, device, takes_factors=bool(graph.operations))
+        self._tracer = Tracer(graph.signature, device)
 
     def inputs(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Inputs:
         """Raises GuardError if the graph is not right for this call."""
@@ -86,36 +81,34 @@ class Matcher:
         is_as_measured = not is_permuted and sizes.get(graph.signature.per_sample or "", 1) == 1
         return Results(found, sizes, graph.result_orders if is_as_measured else {}, graph.channels_last_state)
 
-    def verify(self, module: nn.Module, call: Call, run: Run, watch: Watch) -> None:
-        """Equal operations need no trial on numbers."""
-
     def require_fit(self, module: nn.Module, watch: Watch, quantizing: bool) -> None:
         """For the call that the graph was built for. With `quantizing`, the weights may still be plain."""
-        with self._example(module, {}) as call:
-            found = self._current(module, call, self._usual_sizes(), watch)
-        used = self._used(found, self._usual_sizes())
+        first = self.graph.operations[0]
+        with example_call(module, self.graph.signature, first.sizes, first.options.positional) as call:
+            used = self._used(self._current(module, call, first.sizes, watch), first.sizes)
         if not (quantizing and used.layout is None):
             self._laid_out(used, watch)
 
     def prepare(self, module: nn.Module, watch: Watch, both_spellings: bool) -> None:
         """Trace now, so that the first call does not have to."""
-        constants, sizes = self.graph.signature.constants, self._usual_sizes()
+        first, constants = self.graph.operations[0], self.graph.signature.constants
         other = {path: NOTHING[constants[path] == NOTHING[0]] for path in self.graph.signature.optional}
         layouts = {path: Layout(order) for path, order in self.graph.argument_orders.items()}
         for changes in [{}, other] if both_spellings and other else [{}]:
-            with self._example(module, changes) as call:
-                found = self._current(module, call, sizes, watch)
+            with example_call(
+                module, self.graph.signature, first.sizes, first.options.positional, changes
+            ) as call:
+                found = self._current(module, call, first.sizes, watch)
                 if layouts:
-                    self._with_strides(module, call, sizes, found, Strides(layouts, (), frozenset()), watch)
-
-    def _usual_sizes(self) -> Mapping[str, int]:
-        return self.graph.operations[0].sizes
+                    self._with_strides(
+                        module, call, first.sizes, found, Strides(layouts, (), frozenset()), watch
+                    )
 
     def _current(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Current:
         expected = self._expected(sizes)
         found = self._tracer.current(module, call, sizes, expected.sizes, expected, watch)
         if (failure := found.trace.failure) or found.trace.digest != expected.digest:
-            raise GuardError(self._explained(failure or OTHER_OPERATIONS, module, call, expected))
+            raise self._explained(failure or GuardError(OTHER_OPERATIONS, UNDO), module, call, expected)
         return found
 
     def _with_strides(
@@ -133,24 +126,25 @@ class Matcher:
         found = self._tracer.with_strides(module, call, at, plain.trace, strides, watch)
         is_other = plain.trace.reads_strides and found.trace.digest != plain.trace.digest
         if found.trace.failure or is_other or not found.trace.holds_at(sizes):
-            raise GuardError(
-                f"with the strides that its tensors have, {found.trace.failure or OTHER_OPERATIONS}"
-            )
+            failure = found.trace.failure or GuardError(OTHER_OPERATIONS, "Make them contiguous.")
+            raise failure.after("with the strides that its tensors have, ")
         return found
 
     def _expected(self, sizes: Mapping[str, int]) -> Operations:
         for each in self.graph.operations:
             if each.holds_at(sizes):
                 return each
-        raise GuardError(f"at the sizes {dict(sizes)} its code takes a branch that the build did not")
+        raise GuardError(
+            f"at the sizes {dict(sizes)} its code takes a branch that the build did not", ADD_A_SIZE
+        )
 
-    def _explained(self, failure: str, module: nn.Module, call: Call, expected: Operations | None) -> str:
+    def _explained(
+        self, failure: GuardError, module: nn.Module, call: Call, expected: Operations
+    ) -> GuardError:
         """With what differs from a module that the graph has served."""
         served = (each for each in self._tracer.known(call, expected) if not each.failure)
         difference = next(filter(None, (each.reads.difference(module) for each in served)), None)
-        return (
-            f"{difference}, and {failure}" if difference and failure.startswith(OTHER_OPERATIONS) else failure
-        )
+        return failure.after(f"{difference}, and " if difference and failure.cure == UNDO else "")
 
     def _used(self, found: Current, sizes: Mapping[str, int]) -> Weights:
         values, used = found.snapshot.values, dict[int, Tensor]()
@@ -158,31 +152,19 @@ class Matcher:
             if used.setdefault(index, values[read]) is not values[read]:
                 raise GuardError(
                     f"`{found.trace.reads.steps[read].path}` was the same tensor as "
-                    f"`{self.graph.weights[index]}` in the build"
+                    f"`{self.graph.weights[index]}` in the build",
+                    UNDO,
                 )
         return Weights({path: used[index] for index, path in enumerate(self.graph.weights)})
 
     def _laid_out(self, used: Weights, watch: Watch) -> Weights:
         watch.checks.append(lambda _: used.is_unchanged())
         if not used.has_torchaos_code():
-            raise GuardError("something has replaced a part of torchao's code for its quantised weights")
+            raise GuardError(
+                "something has replaced a part of torchao's code for its quantised weights", UNDO
+            )
         if used.layout != self.graph.weight_layout:
             raise GuardError(
-                _QUANTIZED_OTHERWISE if used.layout else "its weights are not quantised as the graph's are"
+                "its weights are not quantised as the graph's are", _NOT_TWICE if used.layout else UNDO
             )
         return used
-
-    @contextmanager
-    def _example(self, module: nn.Module, changes: Mapping[str, str]) -> Iterator[Call]:
-        signature = self.graph.signature
-        positional = self.graph.operations[0].options.positional if self.graph.operations else 0
-        call = example_call(module, signature, positional, changes)
-        tensors = {
-            path: TensorMeta(signature.tensors[path].dtype, signature.tensors[path].device, shape)
-            for path, shape in signature.shapes(self._usual_sizes()).items()
-            if path in call.tensors
-        }
-        if reason := signature.mismatch(call.constants, tensors):
-            raise GuardError(reason)
-        with torch.no_grad(), autocast(call.autocast):
-            yield call

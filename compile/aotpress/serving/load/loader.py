@@ -94,18 +94,8 @@ def search(
     try:
         store = open_store(source, token)
         listing = _listing(store, revision, patcher.reasons)
-        # Quantising changes the pictures, so it comes last: for a model that no other package serves.
-        for manifest in sorted(
-            shortlist(listing, _runnable(listing, name, str(store)), patcher, wanted),
-            key=lambda each: (
-                each.quantizes_attention,
-                bool(each.quantization),
-                -len(patcher.served_by(each)),
-                not all(graph.lora_sha256 for graph in each.graphs),
-                each.weights != "real",
-                not each.max_autotune,
-            ),
-        ):
+        found = shortlist(listing, _runnable(listing, name, str(store)), patcher, wanted)
+        for manifest in sorted(found, key=lambda each: (each.loss, _shortcomings(each, patcher))):
             patcher.add_package(manifest, _fetcher(listing, manifest))
         if patcher.candidates:
             listing.save_as_fallback()
@@ -116,12 +106,21 @@ def search(
     return patcher
 
 
+def _shortcomings(manifest: Manifest, patcher: Patcher) -> tuple[int, ...]:
+    """Decides among packages of one precision. A less precise one gets only the modules that they leave."""
+    lacks_lora = not all(graph.lora_sha256 for graph in manifest.graphs)
+    return (
+        -len(patcher.served_by(manifest)),
+        lacks_lora,
+        manifest.weights != "real",
+        not manifest.max_autotune,
+    )
+
+
 def _listing(store: Store, revision: str | None, reasons: list[str]) -> Listing:
     fallback = store.fallback(revision)
     try:
-        with (
-            requests.on_rate_limit(None) if fallback else nullcontext()
-        ):  # a rate limit need not hold up the start
+        with requests.on_rate_limit(None) if fallback else nullcontext():  # it need not hold up the start
             listing = store.listing(revision)
     except UnreachableError as error:
         if (listing := fallback) is None:

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...core.calls.call import describe_tensor
 from ...core.modules.components import named_modules
 from ...core.modules.structure import Structure
-from ...core.modules.wrappers import innermost_forwards, offloaded_layer
+from ...core.modules.wrappers import innermost_forwards
 from ...errors import GuardError, LoadError, SetupError, StoreError
-from ...format import structure_file
 from ...format.graph import CompiledGraph, graph_stem
 from ...format.manifest import Package, weight_marker
 from ...format.signature import first_difference
 from ...lora.fusing import protect_from_fusing
-from ...lora.inputs import uncovered_adapter
-from ...lora.layers import lora_slots, without_lora
+from ...lora.layers import without_lora
 from ...paths import contains, with_wildcards
-from ...precision.apply import quantize, require_support, require_weights
+from ...precision.apply import quantize, require_weights
 from ...precision.schemes import Rules
 from ...tracing.cache import Watch
-from ..guard.candidate import Candidate, Fetch, matcher_for
+from ...tracing.operations.log import UNDO
+from ..format1 import Format1Candidate
+from ..guard.candidate import Candidate, Fetch
 from ..guard.example_call import NoExampleError
-from ..guard.guard import Guard, guard_of
+from ..guard.guard import Guard, guard_of, obstacle
 from ..report import Report, logger
 from ..runtime import unregistered
 
 
 class _Misfit(NamedTuple):
-    reason: str
+    error: GuardError
     paths_read: frozenset[str] | None = None
     """By the module's code. None if it was not traced."""
 
@@ -51,8 +53,8 @@ class Patcher:
             self._by_stem[graph_stem(type(module).__name__)].append(path)
         self._waiting: dict[str, list[Candidate]] = defaultdict(list)
         """Graphs that a module does not fit now. The program may yet change it."""
-        self._structures: dict[tuple[str, bool], Structure] = {}
-        self._mismatches: dict[str, Callable[[], str]] = {}
+        self._structures: dict[str, list[Structure]] = {}
+        self._mismatches: dict[str, Callable[[], GuardError]] = {}
         self._misfits: dict[tuple[str, str, bool], _Misfit | None] = {}
         self._rules: Rules = {}
 
@@ -62,9 +64,7 @@ class Patcher:
 
     def modules_for(self, files: Iterable[str]) -> set[str]:
         """The modules of the classes that a package has graphs for, by the names of its files."""
-        stems = {
-            re.split(r"[-.]", file)[0] for file in files if file.endswith((".pt2", structure_file.SUFFIX))
-        }
+        stems = {re.split(r"[-.]", file)[0] for file in files if file.endswith((".pt2", ".structure.json"))}
         return {path for stem in stems for path in self._by_stem.get(stem, ())}
 
     def served_by(self, package: Package) -> set[str]:
@@ -78,21 +78,21 @@ class Patcher:
 
     def weight_markers(self, path: str) -> set[str]:
         """Those of the packages whose graphs could be for this module."""
-        module_class, bindings = type(self._modules[path]).__name__, self.structure(path).bindings
+        module_class, bindings = type(self._modules[path]).__name__, self.structures(path)[0].bindings
         weights = map(describe_tensor, (*bindings.tensors, *bindings.quantized))
         return {weight_marker(module_class, each) for each in {None, *weights}}
 
     def add_package(self, package: Package, fetch: Fetch) -> None:
         rules = self._rules_for(package)
         fitting: list[tuple[Candidate, list[str]]] = []
-        misfits: list[tuple[str, Candidate, Callable[[], str]]] = []
+        misfits: list[tuple[str, Candidate, Callable[[], GuardError]]] = []
         for graph in package.graphs:
-            paths, candidate = [], Candidate.of(graph, fetch, package.environment)
+            paths, candidate = [], _candidate(graph, fetch, package)
             for path in self._matching_paths(graph):
                 if graph.quantized_attention and path in self.candidates:
                     continue  # another package serves it in a higher precision
                 if misfit := self._misfit(path, graph, package, bool(rules)):
-                    explain = partial(_explained, misfit, self.structure(path), graph, fetch)
+                    explain = partial(_explained, misfit, self.structures(path)[0], graph, fetch)
                     misfits.append((path, candidate, explain))
                 elif not any(_is_equivalent(each, graph, package) for each in self.candidates.get(path, ())):
                     paths.append(path)
@@ -106,7 +106,7 @@ class Patcher:
         if not fitting:
             return
         try:
-            require_support(rules, package.environment)
+            package.model_copy(update={"quantization": rules}).require_support(package.environment)
             require_weights(self._modules, rules)
             for candidate, _ in fitting:
                 candidate.read()
@@ -124,8 +124,7 @@ class Patcher:
 
         def is_current(path: str, candidate: Candidate) -> bool:
             try:
-                if candidate.graph.operations:
-                    candidate.matcher.require_fit(self._modules[path], Watch(), bool(self._rules))
+                candidate.require_fit(self._modules[path], Watch(), bool(self._rules))
             except GuardError as error:
                 return isinstance(error, NoExampleError)
             return True
@@ -136,10 +135,7 @@ class Patcher:
         mismatches: dict[str, list[str]] = defaultdict(list)
         for path, explain in self._mismatches.items():
             if path not in self.candidates:
-                module = self._modules[path]
-                mismatches[uncovered_adapter(module, False) or offloaded_layer(module) or explain()].append(
-                    path
-                )
+                mismatches[str(obstacle(self._modules[path]) or explain())].append(path)
         reasons = self.reasons + [f"{_some(paths)} not patched: {why}" for why, paths in mismatches.items()]
         is_missing = any(not self._is_auxiliary(path) for paths in mismatches.values() for path in paths)
         if strict and (is_missing or not self.candidates):
@@ -184,42 +180,42 @@ class Patcher:
     def _misfit(self, path: str, graph: CompiledGraph, package: Package, quantizing: bool) -> _Misfit | None:
         """The guard decides on each call. This only tells whether a module is worth patching."""
         if not innermost_forwards(self._modules[path]):
-            return _Misfit("something else has replaced its `forward`", frozenset())
-        if reason := unregistered(graph.custom_operations):
-            return _Misfit(reason, frozenset())
+            return _Misfit(
+                GuardError(
+                    "something else has replaced its `forward`",
+                    "Call `load` first, and install that wrapper afterwards.",
+                ),
+                frozenset(),
+            )
+        if error := unregistered(graph.custom_operations):
+            return _Misfit(error, frozenset())
         if self._has_structure(path, graph, quantizing):
             return None
-        if not graph.operations:
-            reason = self.structure(path).unsupported_reason
-            return (
-                _Misfit(reason, frozenset())
-                if reason
-                else _Misfit(f"{package.folder} is for another structure")
-            )
         is_built_for = any(_prefixes(each, path) for each in graph.modules)
         if not is_built_for and any(self._has_structure(path, each, quantizing) for each in package.graphs):
-            return _Misfit(f"another graph of {package.folder} is for its structure", frozenset())
+            return _Misfit(
+                GuardError(f"another graph of {package.folder} is for its structure", UNDO), frozenset()
+            )
 
-        key = (path, graph.sha256 + graph.operations[0].digest, quantizing)
+        key = (
+            path,
+            graph.sha256 + graph.fingerprint + "".join(each.digest for each in graph.operations),
+            quantizing,
+        )
         if key not in self._misfits:
             watch, self._misfits[key] = Watch(), None
             try:
-                matcher_for(graph, package.environment.device).require_fit(
-                    self._modules[path], watch, quantizing
-                )
-            except GuardError as error:
+                _candidate(graph, Path, package).require_fit(self._modules[path], watch, quantizing)
+            except GuardError as failure:
                 read = frozenset(step.path for each in watch.snapshots for step in each.trace.reads.steps)
                 self._misfits[key] = _Misfit(
-                    f"{package.folder} is for another structure: {error}", read or None
+                    failure.after(f"{package.folder} is for another structure: "), read or None
                 )
         return self._misfits[key]
 
     def _has_structure(self, path: str, graph: CompiledGraph, quantizing: bool) -> bool:
         fingerprints = (graph.fingerprint, graph.unquantized_fingerprint if quantizing else None)
-        structures = self.structures(path, for_format_1=not graph.operations)
-        return any(
-            each.fingerprint.digest in fingerprints and not each.unsupported_reason for each in structures
-        )
+        return any(each.digest in fingerprints and not each.hooked for each in self.structures(path))
 
     def _rules_for(self, package: Package) -> Rules:
         """How the package quantises this model. Not at all, if another has claimed its modules."""
@@ -241,32 +237,32 @@ class Patcher:
         }
         return rules if rules == self._rules or not (self._rules or served & set(self.candidates)) else {}
 
-    def structure(self, path: str, with_lora: bool = False) -> Structure:
-        if (key := (path, with_lora)) not in self._structures:
+    def structures(self, path: str) -> list[Structure]:
+        """Without its LoRAs, and then with them, since a graph of format 1 may be for those very ones."""
+        if path not in self._structures:
             module = self._modules[path]
-            self._structures[key] = Structure.of(module if with_lora else without_lora(module))
-        return self._structures[key]
-
-    def structures(self, path: str, for_format_1: bool) -> list[Structure]:
-        """A graph of format 1 may have been built for the very LoRA that the module has."""
-        has_two = for_format_1 and lora_slots(self._modules[path])
-        return [self.structure(path), *([self.structure(path, with_lora=True)] if has_two else ())]
+            self._structures[path] = list(map(Structure, dict.fromkeys((without_lora(module), module))))
+        return self._structures[path]
 
 
-def _explained(misfit: _Misfit, structure: Structure, graph: CompiledGraph, fetch: Fetch) -> str:
+def _candidate(graph: CompiledGraph, fetch: Fetch, package: Package) -> Candidate:
+    return (Candidate if graph.operations else Format1Candidate).of(graph, fetch, package.environment)
+
+
+def _explained(misfit: _Misfit, structure: Structure, graph: CompiledGraph, fetch: Fetch) -> GuardError:
     """With an attribute that differs and is read. That costs a download, and another package may yet fit."""
     if misfit.paths_read == frozenset():
-        return misfit.reason
+        return misfit.error
     try:
-        built = structure_file.read(fetch(graph.structure_file))
+        built = dict(json.loads(fetch(graph.structure_file).read_bytes()))
         both = [
             {path: each[path] for path in each if misfit.paths_read is None or path in misfit.paths_read}
-            for each in (structure.fingerprint.entries, built)
+            for each in (structure.entries, built)
         ]
         difference = first_difference(*both)
     except (StoreError, ValueError, TypeError, RecursionError):
         difference = None
-    return f"{misfit.reason}; attribute {difference}" if difference else misfit.reason
+    return GuardError(f"{misfit.error.cause}; attribute {difference}", UNDO) if difference else misfit.error
 
 
 def _is_equivalent(candidate: Candidate, graph: CompiledGraph, package: Package) -> bool:

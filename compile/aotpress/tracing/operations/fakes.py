@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...core.calls import scalar_inputs
 from ...core.calls.call import is_plain
+from ...format.signature import AS_BUILT
 from ...precision.schemes import is_quantized
 from ..errors import Refusal
 from ..reads.arguments import ArgumentLog
@@ -31,6 +32,7 @@ from ..reads.steps import is_opaque
 from .sizes import Sizes
 
 _CPU = torch.device("cpu")
+_KEEP_TENSORS = "Keep those values in tensors, or move that line out of this module."
 _ABOUT_THE_DEVICE: dict[str, Callable[[torch.device], object]] = {
     "device": lambda device: device,
     "is_cpu": lambda device: device.type == "cpu",
@@ -94,7 +96,7 @@ class Unread:
     def __init__(self, path: str, read: set[str]) -> None:
         def refuse() -> NoReturn:
             read.add(path)
-            raise Refusal(f"it reads the argument `{path}`, which the graph does not take")
+            raise Refusal(f"it reads the argument `{path}`, which the graph does not take", AS_BUILT)
 
         object.__setattr__(self, "refuse", refuse)
 
@@ -181,7 +183,10 @@ class Fakes(TorchFunctionMode):
             path = self._log.path(tensor)
             with without_modes():
                 if not (is_plain(tensor) or is_quantized(tensor)):
-                    raise Refusal(f"`{path}` is a {type(tensor).__name__}, not a plain dense tensor")
+                    raise Refusal(
+                        f"`{path}` is a {type(tensor).__name__}, not a plain dense tensor",
+                        "Use plain tensors, or a package that quantises for itself.",
+                    )
                 strides = tensor.stride() if self._with_strides and is_plain(tensor) else None
                 fake = self.make(path, tensor.shape, tensor.dtype, self._device, strides)
             self._of_real[id(tensor)], self.weights[id(fake)] = fake, self._log.index(tensor)
@@ -193,17 +198,12 @@ class Fakes(TorchFunctionMode):
     def device(self, fake: Tensor) -> torch.device:
         return self._claims.get(id(fake), (fake, _CPU))[1]
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Collection[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with TraceFunction(None) as recorder:
             if isinstance(func, HigherOrderOperator):
                 raise Refusal(
-                    f"it calls `{func.name()}`, and a graph cannot hold an operator that takes functions"
+                    f"it calls `{func.name()}`, and a graph cannot hold an operator that takes functions",
+                    "Use attention with a plain mask, or a custom operation.",
                 )
             args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs or {}))
             outer, self._is_in_a_function = self._is_in_a_function, True
@@ -235,6 +235,8 @@ class Fakes(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("__set__", "requires_grad_", "detach_") and self._is_an_input(args[0]):
             raise Refusal(f"it changes `{self.inputs[address(args[0])]}`")
+        if name in ("numpy", "__array__"):
+            raise Refusal("it takes a tensor's values to NumPy", _KEEP_TENSORS)
         is_setter = name == "__set__"
         if name in ("__get__", "__set__"):  # of a property
             name = func.__self__.__name__
@@ -273,7 +275,7 @@ class Fakes(TorchFunctionMode):
         elif name in _ABOUT_STRIDES:
             raise Refusal("it reads the strides of a tensor that eager's choice of kernel lays out")
         elif name not in _IN_THE_SIGNATURE and not is_opaque(type(func)):  # an operator is in the operations
-            raise Refusal(f"it uses a tensor's `{name}`, which a trace cannot know")
+            raise Refusal(f"it uses a tensor's `{name}`, which a trace cannot know", _KEEP_TENSORS)
 
     def _requires_grad(self, fake: Tensor) -> bool | None:
         """None if the fake's own answer is eager's."""

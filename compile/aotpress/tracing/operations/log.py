@@ -22,6 +22,7 @@ from .shortcuts import plain_result
 from .sizes import Sizes
 
 OTHER_OPERATIONS = "it runs other operations than the graph"
+UNDO = "Undo that change, or publish the model as the Space sets it up, with `aotpress.publish`."
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MAY_DO_NOTHING = ("to", "type_as", "contiguous", "dropout", "feature_dropout", "alpha_dropout")
@@ -75,7 +76,7 @@ class OperationLog(TorchDispatchMode):
         self._hash.update(line + b"\n")
         checksum = hashlib.sha256(line).hexdigest()[:CHECKSUM_LENGTH]
         if self._expected is not None and not self._expected.startswith(checksum, len(self.checksums)):
-            raise Refusal(OTHER_OPERATIONS)
+            raise Refusal(OTHER_OPERATIONS, UNDO)
         self.checksums += checksum
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -12,23 +12,17 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import _lru_cache_wrapper, partial
-from types import (
-    CodeType,
-    FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from ...core.modules.forward import PATCHED, ForwardWrapper
+from ...core.values import ABSENT, LITERALS, NUMBERS, is_same
 from ..errors import ConcurrentChange, Refusal, Write
 from . import steps
-from .steps import ABSENT, LITERALS, NUMBERS, SEQUENCES, WRAPPERS, Getter, Read, is_same
+from .steps import SEQUENCES, WRAPPERS, Getter, Read
 from .variables import VariableLog
 
 _MAX_READS = 200_000

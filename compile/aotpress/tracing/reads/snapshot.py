@@ -11,24 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...core.dicts import DictCheck, is_versioned
+from ...core.values import ABSENT, LITERALS, NUMBERS, is_same
 from ...lora.layers import base_of
-from .steps import (
-    ABSENT,
-    LITERALS,
-    NUMBERS,
-    Read,
-    any_of,
-    class_of,
-    contents,
-    entry,
-    field,
-    is_same,
-    items,
-    namespace,
-    result,
-    setting,
-    views,
-)
+from .steps import Read, any_of, class_of, contents, entry, field, items, namespace, result, setting, views
 from .variables import Source
 
 _Rows = list[tuple[Any, Any, Any]]

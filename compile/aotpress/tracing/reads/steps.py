@@ -17,38 +17,21 @@ from pathlib import PurePath
 from types import (
     CellType,
     CodeType,
-    EllipsisType,
     FunctionType,
     MethodDescriptorType,
     MethodType,
     ModuleType,
-    NotImplementedType,
     SimpleNamespace,
     WrapperDescriptorType,
 )
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ...core.calls.call import describe_tensor
+from ...core.values import ABSENT, LITERALS, NUMBERS, is_same
 from ...lora.layers import base_of
 
-
-class _Absent:
-    def __repr__(self) -> str:
-        return "absent"
-
-
-ABSENT: Any = _Absent()
-NUMBERS = (int, float)
-LITERALS = frozenset(
-    (
-        *(type(None), bool, *NUMBERS, complex, str, bytes, range, slice),
-        *(EllipsisType, NotImplementedType, _Absent, torch.dtype, torch.layout, torch.memory_format),
-        torch._C.device,  # ZeroGPU replaces `torch.device`
-    )
-)
 SEQUENCES = (list, tuple)
 CONTAINERS: tuple[type, ...] = (dict, *SEQUENCES, set, frozenset, deque)
 WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -177,15 +160,6 @@ def is_opaque(cls: type) -> bool:
 def is_array(value: object) -> bool:
     base = native_base(type(value))
     return base.__module__ in ("numpy", "array") and hasattr(base, "tobytes")
-
-
-def is_same(a: Any, b: Any) -> bool:
-    """NaN is the same as NaN, and 0.0 is not the same as -0.0."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if type(a) is tuple:
-        return len(a) == len(b) and all(map(is_same, a, b))
-    return repr(a) == repr(b) if type(a) is float else type(a) in LITERALS and a == b
 
 
 class Description(NamedTuple):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 from typing import Any
 
-from .steps import NUMBERS, is_same
+from ...core.values import NUMBERS, is_same
 
 Source = int | str
 """The index of a read, or the path of an argument."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...core.values import ABSENT
 from ..reads import steps
 from ..reads.log import ReadLog
 from .frames import home
@@ -50,7 +51,7 @@ class Callees:
 
     def _read_signature(self, function: Any) -> None:
         log = self._log
-        while function is not steps.ABSENT:
+        while function is not ABSENT:
             log.unwrap(function)
             function = getattr(function, "__func__", getattr(function, "func", function))
             if type(function) is not FunctionType:

@@ -26,10 +26,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...core.calls.scalar_inputs import MULTIPLICATIONS
+from ...core.values import ABSENT, NUMBERS
 from ..errors import Refusal
 from ..operations.fakes import Unread
 from ..reads import steps
-from ..reads.steps import ABSENT, NUMBERS
 from . import allowed
 from .questions import Questions
 from .reflection import Reflection

@@ -80,7 +80,7 @@ class Recorder:
 
     def run(self, function: Callable[[], Any]) -> Any:
         if not frames.are_readable():
-            raise Refusal("aotpress follows the code of CPython 3.10 to 3.13 only")
+            raise Refusal("aotpress follows the code of CPython 3.10 to 3.13 only", "Use one of those.")
         self._log.class_attribute(self._log.class_of(self._log.values[0]), "forward")
         self._questions.setting(torch.get_default_dtype)
         try:
@@ -90,7 +90,9 @@ class Recorder:
                 finally:
                     self._close_generators()
                 if sys.gettrace() is not self._callback:
-                    raise Refusal("it sets a trace function of its own, as a debugger does")
+                    raise Refusal(
+                        "it sets a trace function of its own, as a debugger does", "Leave the debugger."
+                    )
         finally:
             self._followed.clear()
         if self.error:

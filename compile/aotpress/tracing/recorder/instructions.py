@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...core.values import ABSENT, LITERALS, NUMBERS
 from ..errors import Refusal
 from ..operations.fakes import without_modes
 from ..reads import steps
-from ..reads.steps import ABSENT, LITERALS, NUMBERS
 from ..reads.variables import ARITHMETIC, COMPARISONS, are_numbers
 from . import frames
 from .calls import NATIVE, PYTHON, Arguments, Calls, OnResult

@@ -9,10 +9,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from ...core.values import ABSENT, LITERALS
 from ..errors import Refusal
 from ..reads import steps
-from ..reads.steps import ABSENT, LITERALS
 from .uses import SYMBOLIC, Uses
+
+_NO_CACHE = "Compute the value without the cache, unless one eager call fills that for good."
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ class Questions:
             if log.is_known(each):
                 self.identity(each)
             elif type(each) not in LITERALS and type(each) not in SYMBOLIC and not isinstance(each, type):
-                raise Refusal(f"it uses a {type(each).__name__} of this call as the key of a cache")
+                raise Refusal(
+                    f"it uses a {type(each).__name__} of this call as the key of a cache", _NO_CACHE
+                )
         question = Question(_cached, tuple(args), tuple(keywords.items()))
         shown = ", ".join(repr(each) if type(each) in LITERALS else "..." for each in values)
         return lambda _: log.result(cache, question, f"{log.path(cache)}({shown})")
@@ -60,7 +64,7 @@ class Questions:
     def filling(self, cache: Any, name: str) -> Refusal:
         """Once eager has filled the cache, a trace may succeed."""
         self._log.variables.pin(self._log.result(cache, _size, f"the cache of {name}"))
-        return Refusal(f"it fills the cache of `{name}`")
+        return Refusal(f"it fills the cache of `{name}`", _NO_CACHE)
 
     def identity(self, value: object) -> None:
         """The trace then holds only where the read finds this very object."""

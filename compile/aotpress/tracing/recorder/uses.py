@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
+from ...core.values import ABSENT, LITERALS, NUMBERS
 from ..errors import Refusal, Write
 from ..operations.fakes import Unread, is_fake, without_modes
 from ..reads import steps
 from ..reads.arguments import ArgumentLog
 from ..reads.log import ReadLog
-from ..reads.steps import ABSENT, CONTAINERS, LITERALS, NUMBERS, WRAPPERS
+from ..reads.steps import CONTAINERS, WRAPPERS
 from . import allowed
 from .frames import home
 

@@ -45,10 +45,7 @@ class JobWatch:
     def _look(self) -> None:
         try:
             namespaces = {each.options.namespace for each in self._history.records}
-            self._active, self.problem = (
-                jobs.visible(self._store, namespaces) if get_token() else (),
-                None,
-            )
+            self._active, self.problem = (jobs.visible(self._store, namespaces) if get_token() else (), None)
             self._runs.adopt(self._active)
             if self.prices is None or time.monotonic() >= self._prices_due:
                 self.prices, self._prices_due = jobs.current_prices(), time.monotonic() + _PRICES_SECONDS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...config import Config, parse_config
+from ...config.precisions import offered
 from ...errors import ConfigError
 from ...events import Log, redact, to_logger
 from ...hub import requests
@@ -31,14 +32,16 @@ def add(
     with requests.on_rate_limit(None):  # the caller is waiting for an answer
         log = Log("add", to_logger)
         config = parse_config(toml if toml.strip() else starter_config(model, prompt, log), name.strip())
-        if config.name in cache.shipped:
+        if config.name in cache.shipped and config.name not in cache.stored.added:
             raise ConfigError(f"{config.name} is the name of a shipped config. Choose another name.")
         review(config, log)
+        for each in offered(config):
+            parse_config(config.text, config.name, each)
         path, content = _path(config.name), config.text.encode()
         if replace:
             cache.store.write_file(path, content)
         is_written = replace or (
-            config.name not in cache.stored.configs and cache.store.add_file(path, content)
+            config.name not in cache.stored.added and cache.store.add_file(path, content)
         )
     cache.refresh()
     if not is_written:
@@ -48,7 +51,7 @@ def add(
 
 def remove(cache: StoreCache, name: str) -> None:
     """Its packages stay."""
-    if name in cache.shipped:
+    if name in cache.shipped and name not in cache.stored.added:
         raise ConfigError(f"{name} is a shipped config. Remove its file from the Space's `models` folder.")
     listing = cache.stored.listing
     if not (listing and _path(name) in listing.metadata_files):

@@ -14,7 +14,8 @@ from pathlib import Path, PurePosixPath
 from ...building.checks import doctor
 from ...building.checks.doctor import Finding
 from ...building.workers import claims
-from ...config import Config, parse_config, read_config, shipped, suggestion
+from ...config import Config, model_files, parse_config, read_config, shipped, suggestion
+from ...config.precisions import offered
 from ...environment import expected, split_list
 from ...errors import ConfigError, StoreError
 from ...format.manifest import Manifest
@@ -43,8 +44,8 @@ class StoreState:
     preselected: Sequence[str]
     rows: Rows
     problems: Sequence[Finding] = ()
-    invalid: Mapping[str, str] = field(default_factory=dict)
-    """The texts of the added configs that do not parse."""
+    added: Mapping[str, str] = field(default_factory=dict)
+    """The texts of the added configs, whether they parse or not."""
     unreadable: str | None = None
     """Why the store cannot be read now. The rest is then as it was last seen."""
     read_at: datetime | None = None
@@ -65,7 +66,9 @@ class StoreCache:
         self.store = store
         self.on_reading: Callable[[Listing | None], object] = lambda _: None
         """It gets None if there is no store, or no answer."""
+        self.files = model_files().keys()
         self.shipped: dict[str, Config] = {}
+        """The configs in those files, and their precisions."""
         self._broken: list[Finding] = []
         for name in shipped():
             try:
@@ -132,14 +135,16 @@ class StoreCache:
         claims.recall(listing)
         problems = [*self._broken, *_setup_problems(self.store)]
         texts = _added_texts(listing) if listing else {}
-        configs = _parsed(texts, problems) | self.shipped
+        texts = {name: text for name, text in texts.items() if name not in self.files}
+        configs = _parsed(texts, problems)
+        configs |= {name: each for name, each in self.shipped.items() if name not in texts}
         configs = _ordered(configs, preselected := _preselected(configs, problems))
         return StoreState(
             configs,
             preselected,
             rows_in(listing, configs.values()),
             problems,
-            invalid={name: text for name, text in texts.items() if name not in configs},
+            added=texts,
             read_at=now(),
             listing=listing,
             catalogue=Catalogue(listing, self._stored.catalogue),
@@ -173,6 +178,9 @@ def _parsed(texts: Mapping[str, str], problems: list[Finding]) -> dict[str, Conf
     for name, text in texts.items():
         try:
             configs[name] = parse_config(text, name)
+            for each in offered(configs[name]):
+                if f"{name}-{each}" not in texts:
+                    configs[f"{name}-{each}"] = parse_config(text, name, each)
         except ConfigError as error:
             problems.append(Finding("config", f"{ADDED}/{name}.toml is left out", str(error)))
     return configs

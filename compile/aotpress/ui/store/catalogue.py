@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from ...errors import StoreError
 from ...format.manifest import Manifest
 from ...hub import requests
+from ...precision.presets import by_precision, split_name
 from ...store import Listing, PackageId
-from ..families import by_precision, family_of
 
 PAGE_SIZE = 15
 _WAIT_SECONDS = 0.6
@@ -50,7 +50,7 @@ class Catalogue:
         self._earlier = earlier._known() if earlier else {}
         names: dict[tuple[str, str], list[str]] = defaultdict(list)
         for name, variant in listing.packages if listing else ():
-            names[variant, family_of(name)].append(name)
+            names[variant, split_name(name)[0]].append(name)
         ages = {variant: _age(variant) for variant, _ in names}
         self._names = {key: names[key] for key in sorted(names, key=lambda key: (ages[key[0]], *key))}
 

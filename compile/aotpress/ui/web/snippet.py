@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 
-from ...config import shipped
+from ...config import model_files
 from ...format.manifest import Manifest
 from ...hub.links import is_folder
+from ...precision.presets import split_name
 
 _OWN_PARTS = {"setup", "components", "guided"}
 
 
 def snippet(package: Manifest, address: str) -> str:
     load, settings = f"aotpress.load(pipe, {address!r}, name={package.name!r})", package.config
-    if package.name in shipped() and "examples" in settings:
+    if {package.name, split_name(package.name)[0]} & model_files().keys() and "examples" in settings:
         random = ", random_weights=True" if package.weights == "random" and package.model else ""
         return (
             f"import aotpress\n\npipe = aotpress.from_config({package.name!r}{random})  # or your own\n{load}"

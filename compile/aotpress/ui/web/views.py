@@ -19,9 +19,9 @@ from ...environment import expected
 from ...errors import Error
 from ...format.graph import Check
 from ...format.manifest import Manifest, digest
+from ...precision.presets import by_precision, split_name
 from ..auth import access
 from ..auth.access import Caller
-from ..families import by_precision, family_of, precision_of
 from ..runs.record import FINAL_STATUSES, Options, RunRecord
 from ..runs.run import this_server
 from ..service import AppService
@@ -126,7 +126,7 @@ def _visibility(service: AppService, caller: Caller) -> str | None:
 def _families(rows: Sequence[Row]) -> dict[str, list[Row]]:
     found = defaultdict(list)
     for row in rows:
-        found[family_of(row.config.name)].append(row)
+        found[split_name(row.config.name)[0]].append(row)
     return {name: sorted(each, key=lambda row: by_precision(row.config.name)) for name, each in found.items()}
 
 
@@ -175,7 +175,6 @@ _templates.globals |= {
     "access": access,
     "final_statuses": FINAL_STATUSES,
     "jobs": jobs,
-    "precision_of": precision_of,
     "snippet_for": snippet,
     "tightest": _tightest,
 }

@@ -7,8 +7,8 @@ import json
 import math
 import time
 
-from fake_jobs import FakeJobs
-from loopback import Reply, route
+from fakes.jobs import FakeJobs
+from fakes.loopback import Reply, route
 
 WRITER = "hf_" + "w" * 34
 READER = "hf_" + "r" * 34

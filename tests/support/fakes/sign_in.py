@@ -7,7 +7,7 @@ from huggingface_hub import SpaceCard
 from joserfc import jwt
 from joserfc.jwk import RSAKey
 
-from loopback import Reply, Server, route
+from fakes.loopback import Reply, Server, route
 from processes import TESTS
 
 

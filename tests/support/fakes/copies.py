@@ -10,7 +10,7 @@ from pathlib import Path
 from aotpress.config import parse_config, read_config
 from aotpress.environment import Environment
 from aotpress.format.manifest import FILE, Manifest
-from fake_jobs import container
+from fakes.jobs import container
 
 
 def copy(store, folder, **changes):

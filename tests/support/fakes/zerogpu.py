@@ -6,7 +6,7 @@ import time
 import uuid
 from dataclasses import dataclass
 
-from loopback import Reply, Server, route
+from fakes.loopback import Reply, Server, route
 
 # `spaces` reads the model of the GPU from the driver, and multiplies each duration by that model's factor.
 # On a machine without a GPU, the worker has no device to start and nothing to move to it.

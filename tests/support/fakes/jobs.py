@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
 
-from loopback import Reply, Server, route
+from fakes.loopback import Reply, Server, route
 from processes import environment
 
 _JOB = r"/api/jobs/(?P<owner>[^/]+)/(?P<number>\d+)"

@@ -1,10 +1,19 @@
-"""The gates that scale a residual branch."""
+"""Elementwise operations that need not run, or not for each token."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
-from .base import GpuPass, realized, same_sizes
+from .base import GpuPass, Pass, realized, same_sizes
+
+
+class RemoveDropout(Pass):
+    """It costs no time, but it hides from the other passes how its input was made."""
+
+    def on_dropout(self, x: Tensor, *_: Any, training: bool = True, **__: Any) -> Tensor | None:
+        return None if training else x
 
 
 class TanhOnce(GpuPass):

@@ -1,0 +1,39 @@
+"""What an attention backend has to say about itself."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from ..base import PlanPart
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ...environment import Environment
+    from ...kernels.attention.calls import Attention
+
+
+class AttentionBackend(PlanPart, ABC):
+    min_speedup: ClassVar[float] = 1.05
+    """It loses precision, so a call keeps it only if it measures this much faster than torch's kernel."""
+    tolerance: ClassVar[float] = 0.01
+    """The gate's bound on the distance from `reference`. Rounding to bfloat16 makes a fifth of it."""
+    reference_label: ClassVar[Literal["float32", "8-bit reference"]] = "float32"
+
+    @abstractmethod
+    def supports(self, call: Attention) -> bool:
+        """Whether it computes this kind of call. In a trace, the answer becomes a condition of the graph."""
+
+    @abstractmethod
+    def attend(self, call: Attention, environment: Environment) -> Tensor:
+        """What goes into the graph."""
+
+    def rounded(self, call: Attention) -> Attention:
+        """`call` with its inputs as the kernel sees them. The gate runs the eager block with these."""
+        return call
+
+    def reference(self, call: Attention) -> Tensor:
+        """What `attend` has to compute, in plain PyTorch and in float32."""
+        query, key, value, *_ = call = self.rounded(call)
+        return call._replace(query=query.float(), key=key.float(), value=value.float()).run()
