@@ -14,7 +14,7 @@ test: install .venv/oldest/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(PYTEST) --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-models: install
 	$(PYTEST) --numprocesses 2 -m models

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from huggingface_hub import close_session, constants
 from hypothesis import settings
 
 import aotpress
+import fork_server
 import toys
 from aotpress.__main__ import main
 from aotpress.building import workflow
@@ -22,8 +24,8 @@ from aotpress.config import read_config
 from aotpress.format import manifest
 from aotpress.format.manifest import Manifest
 from aotpress.store import open_store
-from fake_hub import WRITER, FakeHub
-from processes import CHROMIUM
+from fakes.hub import WRITER, FakeHub
+from processes import CHROMIUM, environment
 
 gc.set_threshold(50_000, 20)  # as in support/sitecustomize.py
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -33,25 +35,24 @@ logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 
 
-# Started first, so that no worker is left alone with one of them at the end.
-SLOW_FILES = (
-    "test_families",
-    "test_page",
-    "test_zerogpu",
-    "test_hub_page",
-    "test_guided",
-    "test_frame",
-    "test_refusals",
-    "test_restarts",
-    "test_guides",
-    "test_spaces",
-    "test_setup",
-    "test_faults",
-)
+# Started first: those that build the shared packages, side by side, and then those that would be left alone
+# at the end. Tests that use a shared package come late, so that they do not wait for it.
+FIRST_FILES = """
+    test_families test_page test_guided test_refusals test_zerogpu test_stock test_setup test_jobs test_guides
+    test_frame test_matches test_preflight test_crashes test_access test_restarts test_faults test_hub_page
+    test_bench test_spaces test_deploy
+""".split()  # noqa: SIM905
+
+
+def pytest_configure(config):
+    """One fork server for all of xdist's workers. A fork could not use a GPU."""
+    if not hasattr(config, "workerinput") and not torch.cuda.is_available():
+        config.add_cleanup((stack := ExitStack()).close)
+        os.environ[fork_server.ADDRESS] = stack.enter_context(fork_server.started(environment()))
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: (*SLOW_FILES, item.path.stem).index(item.path.stem))
+    items.sort(key=lambda item: (*FIRST_FILES, item.path.stem).index(item.path.stem))
 
 
 def pytest_runtest_setup(item):
@@ -176,7 +177,7 @@ def toy_store(shared_store):
 
 @pytest.fixture(scope="session")
 def built(shared_store):
-    """From a shipped config's name to a store that has it, and its manifest. Each is built once, offline."""
+    """From a config's name or file to a store that has it, and its manifest. Each is built once, offline."""
 
     def fill(name, store):
         with pytest.MonkeyPatch.context() as patch:
@@ -185,8 +186,8 @@ def built(shared_store):
         assert (result.status, result.error) == ("published", None)
 
     def built(name):
-        store = shared_store(name, functools.partial(fill, name))
-        return store, Manifest.read(next(store.glob(f"{name}/*/{manifest.FILE}")))
+        store = shared_store(getattr(name, "name", name), functools.partial(fill, name))
+        return store, Manifest.read(next(store.glob(f"*/*/{manifest.FILE}")))
 
     return built
 

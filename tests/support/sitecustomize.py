@@ -1,5 +1,8 @@
-"""Every Python that a test starts imports this. With the default threshold, collections take 15% of a run."""
+"""Every Python that a test starts imports this."""
 
 import gc
 
-gc.set_threshold(50_000, 20)
+import fork_server
+
+gc.set_threshold(50_000, 20)  # with the default, collections take 15% of a run
+fork_server.hand_over()
