@@ -45,7 +45,7 @@ def test_list_and_the_page_say_it_and_nothing_is_rebuilt(built, call, monkeypatc
 
     service = AppService(open_store(store), None)
     service.cache.refresh()
-    assert "A faster build exists" in views.parts(service, Caller(None, True), views.Choice())["models"]
+    assert "A faster build exists" in views.parts(service, Caller(None, True), views.Selection())["models"]
 
 
 def test_a_manifest_that_names_no_passes_had_the_first_ten(monkeypatch):

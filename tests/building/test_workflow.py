@@ -146,7 +146,7 @@ def test_a_package_that_cannot_load_is_stale_shown_as_such_and_built_again(run, 
     assert reason in found.reason
     service = AppService(open_store(REPO), None)
     service.cache.refresh()
-    assert reason in views.parts(service, Caller(None, True), views.Choice())["catalogue"]
+    assert reason in views.parts(service, Caller(None, True), views.Selection())["catalogue"]
     assert [run(config())[0].status for _ in range(2)] == ["published", "skipped"]
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 import toys
+from fork_server import FRESH
 from processes import printed_json, python
 
 pytestmark = pytest.mark.skipif(toys.DEVICE == "cuda", reason="a process that has used CUDA cannot fork")
@@ -68,7 +69,7 @@ print(json.dumps(found))
 
 @pytest.fixture(scope="module")
 def found(toy_store):
-    return printed_json(python("-c", SCRIPT, toy_store))
+    return printed_json(python("-c", SCRIPT, toy_store, **FRESH))
 
 
 def test_with_no_room_to_unpack_a_package_the_model_runs_eager_and_says_why(found):

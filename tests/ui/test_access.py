@@ -124,7 +124,10 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
                 with pytest.raises(AppError, match="maintainer"):
                     client.predict(api_name=endpoint)
             state = client.predict(api_name="/state")
-            assert (state["log"], len(state["configs"])) == ([], len(added["configs"]) - 1)
+            assert (state["log"], len(state["configs"])) == (
+                [],
+                len(added["configs"]) - 3,
+            )  # in three precisions
             assert "unannounced" not in json.dumps(state)
 
         # The buttons' own handlers have no name, and can still be called by their index.
