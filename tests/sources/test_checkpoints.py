@@ -56,7 +56,8 @@ def test_only_what_the_indexes_name_is_downloaded(hub, tmp_path):
     made.transformer.save_pretrained(tmp_path / "resharded", max_shard_size="15KB")
     for shard in (tmp_path / "resharded").glob("*.safetensors"):
         shutil.copy(shard, saved / "transformer")
-    for copy in ("all-in-one.safetensors", "vae/diffusion_pytorch_model.bin", "grid.jpg"):
+    misnamed = ("text_encoder/diffusion_pytorch_model.safetensors", "vae/model.safetensors")  # as LTX-2 has
+    for copy in ("all-in-one.safetensors", "vae/diffusion_pytorch_model.bin", "grid.jpg", *misnamed):
         (saved / copy).write_bytes(b"for other tools")
     index = json.loads((saved / "model_index.json").read_text()) | {"transformer_old": ["theirs", "Unknown"]}
     (saved / "model_index.json").write_text(json.dumps(index))

@@ -7,7 +7,7 @@ from ..events import Log
 from .base import ModelSource, SourceType
 from .downloads.checkpoints import Downloader
 
-__all__ = ["SOURCES", "Downloader", "check", "plan", "prepare"]
+__all__ = ["SOURCES", "Downloader", "plan", "prepare"]
 
 SOURCES = {
     "setup": "setup:SetupSource",

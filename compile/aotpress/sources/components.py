@@ -60,7 +60,7 @@ def plan_external_component(name: str, component: Component, cls: type, download
     repo = downloader.open(str(component.model), component.revision)
     for subfolder in [component.subfolder] if component.subfolder else [name, ""]:
         if any(each.endswith("config.json") for each in repo.names(subfolder)):
-            downloader.want_component(repo, subfolder, weights=issubclass(cls, nn.Module))
+            downloader.want_component(repo, subfolder, cls)
             return repo.folder / subfolder
     raise SetupError(f"{component.model} has no config file for `{name}`. Set `subfolder` to where it is.")
 
@@ -69,7 +69,7 @@ def load_component(cls: Any, folder: Path, dtype: torch.dtype) -> Any:
     options: dict[str, Any] = {}
     if issubclass(cls, nn.Module):
         options["dtype"] = dtype
-        weights = weight_files([path.name for path in folder.iterdir()], folder.joinpath)
+        weights = weight_files(cls, [path.name for path in folder.iterdir()], folder.joinpath)
         options |= {"variant": weights.variant} if weights and weights.variant else {}
     if cls.__module__.startswith("transformers."):
         options["trust_remote_code"] = False

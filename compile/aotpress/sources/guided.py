@@ -47,8 +47,8 @@ class GuidedSource:
             if config.model is None:
                 raise ConfigError(f"{config.name} has no UNet. Add a `model`, or a [guided.adm] table.")
             unet = downloader.open(config.model, config.revision)
-            downloader.want_component(unet, unet.subfolder("unet"), weights=real)
-            downloader.want_component(unet, unet.subfolder("scheduler"), weights=False)
+            downloader.want_component(unet, unet.subfolder("unet"), diffusers.UNet2DModel if real else None)
+            downloader.want_component(unet, unet.subfolder("scheduler"), None)
         elif config.model and real:
             unet = downloader.open(config.model, config.revision)
             subfolder, _, name = guided.adm.file.rpartition("/")
@@ -62,8 +62,8 @@ class GuidedSource:
                     f'{config.name} has no backbone. Add `backbone = "owner/name"` to [guided].'
                 )
             backbone = downloader.open(guided.backbone, None)
-            _backbone_class(downloader.fetch(backbone, "", "config.json").parent)
-            downloader.want_component(backbone, "", weights=real)
+            model = _backbone_class(downloader.fetch(backbone, "", "config.json").parent)
+            downloader.want_component(backbone, "", model if real else None)
         return cls(config, guided, unet, backbone)
 
     @property

@@ -65,10 +65,9 @@ class PipelineSource:
             for name, each in config.components.items()
             if each.model and not config.is_randomised
         }
-        for name in classes:
+        for name, component in classes.items():
             if checkpoint and name not in external:
-                weights = real and issubclass(classes[name], nn.Module)
-                downloader.want_component(checkpoint, checkpoint.subfolder(name), weights)
+                downloader.want_component(checkpoint, checkpoint.subfolder(name), component if real else None)
         return cls(config, pipeline, checkpoint, classes, external)
 
     @property

@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from huggingface_hub import HfApi, constants, hf_hub_download
+from torch import nn
 from tqdm import tqdm
 
 from ...config import Config
@@ -102,14 +103,14 @@ class Downloader:
                 _call(repo.model, partial(hf_hub_download, repo.model, path, revision=repo.commit))
         return repo.folder / path
 
-    def want_component(self, repo: Checkpoint, subfolder: str, weights: bool) -> None:
-        """What `from_pretrained` reads there. The config files come at once."""
+    def want_component(self, repo: Checkpoint, subfolder: str, weights_for: type | None) -> None:
+        """What `from_pretrained` reads there, with that class's weights. The config files come at once."""
         names = repo.names(subfolder)
         self.want(repo, subfolder, filter(_DATA.fullmatch, names))
         if "config.json" in names:
             self.fetch(repo, subfolder, "config.json")
-        if weights:
-            if (found := weight_files(names, partial(self.fetch, repo, subfolder))) is None:
+        if weights_for and issubclass(weights_for, nn.Module):
+            if (found := weight_files(weights_for, names, partial(self.fetch, repo, subfolder))) is None:
                 raise SetupError(
                     f"{repo.model} has no complete set of weights in `{subfolder or '.'}`. "
                     "Check the model and its revision."

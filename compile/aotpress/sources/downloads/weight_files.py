@@ -8,16 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _VARIANTS = (None, "bf16", "fp16")
-_NAMES = (
-    "diffusion_pytorch_model.safetensors.index.json",
-    "diffusion_pytorch_model.safetensors",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "diffusion_pytorch_model.bin",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-"""In the order in which diffusers and transformers look for them."""
+_NAMES = {
+    "diffusers": (
+        "diffusion_pytorch_model.safetensors.index.json",
+        "diffusion_pytorch_model.safetensors",
+        "diffusion_pytorch_model.bin",
+    ),
+    "transformers": (
+        "model.safetensors",
+        "model.safetensors.index.json",
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+    ),
+}
+"""In the order in which each library looks for them. A folder may have the files of both."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,12 @@ class WeightFiles:
     names: list[str]
 
 
-def weight_files(names: Collection[str], fetch: Callable[[str], Path]) -> WeightFiles | None:
-    """The first set that is complete. `fetch` gives a local copy of a shard index."""
+def weight_files(cls: type, names: Collection[str], fetch: Callable[[str], Path]) -> WeightFiles | None:
+    """The first set that `cls` reads and that is complete. `fetch` gives a local copy of a shard index."""
+    is_transformers = any(each.__module__.startswith("transformers.") for each in cls.__mro__)
+    known = _NAMES["transformers" if is_transformers else "diffusers"]
     for variant in _VARIANTS:
-        for name in (each for plain in _NAMES for each in _spellings(plain, variant) if each in names):
+        for name in (each for plain in known for each in _spellings(plain, variant) if each in names):
             wanted = _shards(fetch(name)) if name.endswith(".json") else [name]
             if wanted and set(wanted) <= set(names):
                 return WeightFiles(variant, wanted)
