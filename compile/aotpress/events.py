@@ -26,6 +26,10 @@ _LEVELS = {
     **dict.fromkeys(("warning", "error"), logging.WARNING),
     **dict.fromkeys(("progress", "origin"), logging.DEBUG),
 }
+_NOISE = {
+    "torch.utils._sympy.interp": "failed while executing pow_by_natural",
+    "diffusers.quantizers.torchao.torchao_quantizer": "Unable to import `torchao` Tensor objects",
+}
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,16 @@ class Log:
 def to_logger(event: Event) -> None:
     """The listener for a build that a program, and not a person, has started."""
     logging.getLogger("aotpress").log(_LEVELS.get(event.kind, logging.INFO), "%s", event)
+
+
+def drop_library_noise() -> None:
+    """Warnings that libraries give in every build, about errors that they catch themselves."""
+    for name in _NOISE:
+        logging.getLogger(name).addFilter(_is_no_noise)
+
+
+def _is_no_noise(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(_NOISE[record.name])
 
 
 def redact(text: str) -> str:
