@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import uuid
 from contextlib import ExitStack
 
 import pytest
@@ -38,7 +39,8 @@ logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 # Started first: those that build the shared packages, side by side, and then those that would be left alone
 # at the end. Tests that use a shared package come late, so that they do not wait for it.
 FIRST_FILES = """
-    test_families test_page test_guided test_refusals test_zerogpu test_stock test_setup test_jobs test_guides
+    test_families test_page test_guided test_refusals test_zerogpu test_gpu_calls
+    test_stock test_setup test_jobs test_guides
     test_frame test_matches test_preflight test_crashes test_access test_restarts test_faults test_hub_page
     test_bench test_spaces test_deploy
 """.split()  # noqa: SIM905
@@ -76,6 +78,11 @@ def _away_from_the_users_files(tmp_path_factory):
         ):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _without_other_tests_graphs(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("AOTPRESS_CACHE", str(tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex))
 
 
 @pytest.fixture

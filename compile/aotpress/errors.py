@@ -53,6 +53,9 @@ class SetupError(BuildError):
 class GpuRefusedError(BuildError):
     """ZeroGPU gave no GPU to this request. A later one may get it."""
 
+    quota_left: int = 0
+    """In seconds, where ZeroGPU has said that."""
+
 
 class TooLongError(BuildError):
     """ZeroGPU does not grant this account so much time in one call."""

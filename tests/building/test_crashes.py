@@ -8,7 +8,7 @@ import torch
 
 import aotpress
 import toys
-from aotpress.compiler import graphs
+from aotpress.compiler.export.module import ExportedModule
 from processes import cli
 
 ONE_KIND = """
@@ -58,6 +58,6 @@ def test_running_out_of_memory_says_what_to_do(tmp_path, monkeypatch, error):
     def exhaust(*_):
         raise error
 
-    monkeypatch.setattr(graphs.ExportedModule, "compile", exhaust)
+    monkeypatch.setattr(ExportedModule, "compile", exhaust)
     with pytest.raises(aotpress.BuildError, match=r"Out of memory\. Ask for a larger GPU"):
         aotpress.publish(model := toys.stack(), toys.examples(model), name="toy", to=tmp_path)

@@ -21,7 +21,7 @@ from aotpress.events import Log
 from aotpress.store import open_store
 from fakes import real_models
 from fakes.disk import FakeDisk, SpaceEnded
-from fakes.zerogpu import DAILY_SECONDS, SECONDS_AT_ONCE
+from fakes.zerogpu import SECONDS_AT_ONCE
 from without_gpu.sm120 import SM120
 
 
@@ -102,15 +102,15 @@ def test_a_model_over_the_gpus_memory_is_refused(run, zerogpu, config):
 
 @pytest.mark.parametrize(("account", "level"), [("anonymous", None), ("free", "regular"), ("pro", "pro")])
 @pytest.mark.parametrize("name", ["fibo2", "qwen-image", "wan22-i2v", "guided-vit-b16"])
-def test_a_first_tuned_build_asks_for_no_more_than_the_account_can_get(run, zerogpu, name, account, level):
+def test_a_first_tuned_build_is_refused_if_no_call_fits_its_longest_part(run, zerogpu, name, account, level):
     (request,) = run(read_config(name), max_autotune=True, account=account)
     if isinstance(request, str):
-        assert f"gets {DAILY_SECONDS[level]} s at most" in request
+        assert f"gets {SECONDS_AT_ONCE[level]} s at most" in request
         assert "as a Job" in request
         assert zerogpu.downloaded == 0
     else:
-        assert request.time.seconds * {"large": 1.5, "xlarge": 2}[request.time.size] <= SECONDS_AT_ONCE[level]
-    assert isinstance(request, str) == (account != "pro" or name in ("wan22-i2v", "guided-vit-b16"))
+        assert request.time.quota(request.time.longest_part) <= SECONDS_AT_ONCE[level]
+    assert isinstance(request, str) == (account != "pro" or name == "wan22-i2v")
 
 
 def test_flux_fits_one_call_of_a_free_account(run, zerogpu):
@@ -125,7 +125,7 @@ def test_a_time_within_an_account_is_one_that_it_can_get(size, seconds, account)
     time = Estimate.stated(size, seconds).within(account)
     charged = round(time.seconds * 1.5) if size == "large" else 2 * time.seconds  # as `spaces` has it
     assert 0 < time.least <= time.seconds <= seconds
-    assert charged <= DAILY_SECONDS[{"anonymous": None, "free": "regular", "pro": "pro"}[account]]
+    assert charged <= SECONDS_AT_ONCE[{"anonymous": None, "free": "regular", "pro": "pro"}[account]]
 
 
 def test_the_time_asked_for_follows_the_last_build_on_such_a_gpu(config, toy_package):
@@ -138,6 +138,22 @@ def test_the_time_asked_for_follows_the_last_build_on_such_a_gpu(config, toy_pac
     assert asked() == (100, 80)
     assert asked(max_autotune=True) == (400, 320)
     assert asked(config_hash="another") == asked(gpu_size="xlarge") == asked(gpu_size=None) == (600, 400)
+    assert asked(reused_graphs=1) == (600, 400)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "quantize = { 'transformer.blocks' = 'int8' }",
+        "targets = ['transformer.blocks.*']",
+        "auxiliary = ['vae.decode']",
+        "axes.batch.targets = ['transformers.*']",
+    ],
+)
+def test_a_path_that_matches_nothing_is_refused_before_the_download(run, zerogpu, config, text):
+    (error,) = run(config(text, "flux-dev"))
+    assert "matches no module" in error
+    assert zerogpu.downloaded == 0
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,9 @@ from fakes.loopback import Reply
 from fakes.zerogpu import PREAMBLE, FakeScheduler
 from processes import app, eventually, python
 
+LOST_AXIS = "axes.lost = { dims = ['lost[0]'], range = [1, 2] }"
+"""A mistake that shows only once the build has a GPU."""
+
 SPACE = """
 import gc, json, pathlib, shutil, sys
 from aotpress.building import workers, workflow
@@ -61,7 +64,7 @@ def started(scheduler, *arguments, **variables):
 def test_the_real_worker_builds_streams_and_reports_failures(tmp_path, toolkit):
     aotpress.from_config("tiny-flux", device="cpu").save_pretrained(tmp_path / "float32")
     wrong, fine, real = (tmp_path / f"{name}.toml" for name in ("wrong", "fine", "real"))
-    wrong.write_text("extends = 'tiny-flux'\ntargets = ['transformer.blocks.*']\n[gpu]\nsize = 'xlarge'")
+    wrong.write_text(f"extends = 'tiny-flux'\n{LOST_AXIS}\n[gpu]\nsize = 'xlarge'")
     fine.write_text(
         "extends = 'tiny-flux'\nlora = false\ntargets = ['transformer.single_transformer_blocks.*']"
     )
@@ -74,7 +77,7 @@ def test_the_real_worker_builds_streams_and_reports_failures(tmp_path, toolkit):
         report = started(scheduler, tmp_path / "store", wrong, fine, real, fine, **toolkit)
     failed, *published, skipped = report["results"]
     assert failed[0] == "failed"
-    assert "matches no module" in failed[1]
+    assert "`lost` is in no call" in failed[1]
     assert (published, skipped) == ([["published", None]] * 2, ["skipped", None])
     assert any(line.startswith("[fine] verified: maxdiff") for line in report["log"])
     assert [each.query["gpuSize"] for each in scheduler.asked("/schedule")] == [
@@ -171,10 +174,10 @@ class Space:
 def running_space(tmp_path_factory, toolkit):
     home = tmp_path_factory.mktemp("space")
     (added := home / "packages" / "_added").mkdir(parents=True)
-    for name, seconds in {"a": 60, "b": 60, "c": 60, "d": 60, "long": 180, "longer": 300}.items():
-        target = "transformer.norm_out" if name == "d" else "nothing"  # which fails as soon as it has a GPU
+    for name, seconds in {"a": 60, "b": 60, "c": 60, "d": 60, "long": 300, "longer": 600}.items():
+        rest = "targets = ['transformer.norm_out']\naxes = {}" if name == "d" else LOST_AXIS
         (added / f"{name}.toml").write_text(
-            f"extends = 'tiny-flux'\ntargets = ['{target}']\naxes={{}}\nlora=false\ngpu.seconds={seconds}"
+            f"extends = 'tiny-flux'\nlora = false\ngpu.seconds = {seconds}\n{rest}"
         )
     with FakeScheduler() as scheduler, app(home, PREAMBLE, **scheduler.variables, **toolkit) as server:
         yield Space(server.url, scheduler)
@@ -196,19 +199,22 @@ def statuses(state):
 
 
 def test_without_quota_the_run_pauses_and_goes_on_with_another_accounts(space):
-    space.scheduler.accounts["pro"].used = 2400 - 90  # enough for one call
+    def use_it_up(request):
+        space.scheduler.accounts["pro"].used += 2360 * (request.path == "/release" and space.user == "pro")
+
+    space.scheduler.intercept = use_it_up
     space.ask("/start", ["a", "b", "c"])
     paused = space.settled()
     assert (paused["state"], statuses(paused)) == ("paused", ["failed", "waiting", "waiting"])
     assert re.search(r"quota is used up \(90s requested vs. \d+s left\).*1:00:00", paused["paused_because"])
 
-    corrected = "extends = 'tiny-flux'\ngpu.seconds = 60\naxes.lost = { dims = ['lost[0]'], range = [1, 2] }"
+    corrected = "extends = 'tiny-flux'\ngpu.seconds = 60\naxes.gone = { dims = ['gone[0]'], range = [1, 2] }"
     space.ask("/add_model", toml=corrected, name="c")
     space.user = "free"
     space.ask("/resume")
     errors = [each["error"] for each in space.settled()["run"]]
-    assert ["matches no module" in each for each in errors] == [True, True, False]
-    assert "The axis `lost` is in no call" in errors[2]
+    assert ["`lost` is in no call" in each for each in errors] == [True, True, False]
+    assert "The axis `gone` is in no call" in errors[2]
     assert [each.user for each in space.scheduler.calls] == ["pro", "pro", "free", "free"]
 
 
@@ -220,16 +226,16 @@ def test_without_a_gpu_or_a_token_it_pauses_too(space, user, message):
     assert message in space.settled()["paused_because"]
 
 
-def test_a_call_that_is_too_long_is_tried_once_more_with_the_least_time(space):
+def test_a_call_that_is_too_long_is_cut_to_a_smaller_accounts_if_a_part_of_the_build_fits(space):
     space.user = "free"
     space.ask("/start", ["long", "longer", "a"])
     errors = [each["error"] for each in space.settled()["run"]]
     assert [(each.seconds, each.answer == "approved") for each in space.scheduler.calls] == [
-        *[(270, False), (180, True)],
-        *[(450, False), (300, False)],
+        *[(450, False), (240, True)],
+        (900, False),
         (90, True),
     ]
-    assert ["matches no module" in each for each in errors] == [True, False, True]
+    assert ["`lost` is in no call" in each for each in errors] == [True, False, True]
     assert "does not grant this much time" in errors[1]
 
 
@@ -248,7 +254,7 @@ def test_a_killed_worker_costs_one_config(space):
     space.worker().kill()
     first, second = space.settled()["run"]
     assert "worker was killed" in first["error"]
-    assert "matches no module" in second["error"]
+    assert "`lost` is in no call" in second["error"]
 
 
 def test_cancel_frees_the_gpu(space):

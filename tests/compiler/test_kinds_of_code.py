@@ -12,12 +12,11 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torchao.quantization import Float8WeightOnlyConfig, quantize_
 
 import aotpress
-from aotpress.compiler.graphs import Compiler
+from aotpress.compiler.graphs.spec import Settings
 from aotpress.config import validated
 from aotpress.core.calls.call import Call
 from aotpress.environment import detect
 from aotpress.errors import GuardError
-from aotpress.events import Log
 
 
 class Function(nn.Module):
@@ -235,5 +234,5 @@ def test_fp8_weights_on_a_cpu_are_refused_before_the_c_plus_plus(tmp_path):
 
 def test_max_autotune_among_the_options_tunes_one_graph(tmp_path):
     config = validated({"name": "tuned", "inductor": {"max_autotune": True}}, "")
-    compiler = Compiler(tmp_path, detect(), config, True, (), Log("tuned", print))
-    assert [each.get("max_autotune") for each in compiler._variants.values()] == [None, True]
+    settings = Settings.of(config, detect(), max_autotune=True)
+    assert [each.get("max_autotune") for each in (settings.untuned_options, settings.options)] == [None, True]

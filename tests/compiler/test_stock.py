@@ -20,6 +20,7 @@ from aotpress.environment import detect
 from aotpress.events import Log
 from aotpress.sources.base import LiveWorkload
 from aotpress.store import open_store
+from aotpress.store.graphs import GraphCache
 from processes import python
 
 SPACE = """
@@ -115,6 +116,7 @@ def test_the_gate_sees_strides_that_the_loader_would_misread(tmp_path):
             config.build_key(stock=True),
             detect(),
             tmp_path,
+            GraphCache(),
             Log("a", print),
         )
 

@@ -37,7 +37,7 @@ class Publisher:
             build_key, self.built.environment, self, open_store(self.store), False, log
         )
 
-    def prepare(self, folder, listing, log):
+    def prepare(self, folder, cache, log):
         return folder
 
     def build(self, folder, log):

@@ -19,7 +19,7 @@ from ..building.request import AlreadyPublished, BuildOutcome
 from ..building.workflow import UnpublishedError, build_and_publish
 from ..compiler.capture.calls import Capture
 from ..compiler.capture.targets import find_targets
-from ..compiler.graphs import accepts
+from ..compiler.shapes.dynamic import accepts
 from ..config import Config, validated
 from ..core.modules.components import components
 from ..core.modules.structure import Structure
@@ -35,6 +35,7 @@ from ..serving.load.patcher import Patcher
 from ..serving.report import Report
 from ..sources.base import LiveWorkload
 from ..store import Location, Store, open_store
+from ..store.graphs import GraphCache
 from .dim_specs import denoiser_dims, family_axes, spec_axes
 from .publish import as_build_errors, environment_of, live_build_key
 from .warm_ups import example_calls, warm_ups
@@ -150,14 +151,16 @@ class _WarmUpBuilder(LiveBuilder):
     patcher: Patcher
     """It gets the package as soon as that is built."""
 
-    def build(self, folder: Path, log: Log) -> BuildOutcome:
+    def build(self, prepared: tuple[Path, GraphCache], log: Log) -> BuildOutcome:
+        folder, cache = prepared
         published = self.optimizer.search(self.optimizer.store)
-        outcome = workers.call_in_place(partial(self._on_gpu, published, folder), self.optimizer.time, log)
+        task = partial(self._on_gpu, published, folder, cache)
+        outcome = workers.call_in_place(task, self.optimizer.time, log)
         if isinstance(outcome, Manifest):
             self.patcher.add_package(outcome, folder.joinpath)
         return outcome
 
-    def _on_gpu(self, published: Patcher, folder: Path, log: Log) -> BuildOutcome:
+    def _on_gpu(self, published: Patcher, folder: Path, cache: GraphCache, log: Log) -> BuildOutcome:
         with denoiser_dims(model := self.workload.model) as whole:
             seen = capture_calls(self.workload, self.config, seed=1)
         if _serves(published, seen):
@@ -165,7 +168,7 @@ class _WarmUpBuilder(LiveBuilder):
         calls = [record.call for record in seen.records]
         axes = spec_axes(self.optimizer.specs or {}, calls, whole, log) or family_axes(model, calls)
         config = self.config.model_copy(update={"axes": axes, "targets": tuple(find_targets(model, None))})
-        return build(self.workload, config, self.build_key, environment_of(seen), folder, log)
+        return build(self.workload, config, self.build_key, environment_of(seen), folder, cache, log)
 
 
 def _has_one_shape(candidates: Sequence[Candidate]) -> bool:

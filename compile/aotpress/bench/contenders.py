@@ -29,6 +29,7 @@ from ..serving.load.loader import load, report
 from ..serving.report import Report
 from ..sources.base import Workload
 from ..store import Location
+from ..store.graphs import GraphCache
 
 POPULAR_FLAGS = {
     "max_autotune": True,
@@ -150,7 +151,8 @@ class Aotpress(Eager):
         if setup.source is None:
             environment, config = detect(), setup.config
             (folder := setup.folder / config.name / environment.variant).mkdir(parents=True)
-            build(setup.workload, config, config.build_key(), environment, folder, setup.log).write(folder)
+            build_key, cache = config.build_key(), GraphCache.cold()
+            build(setup.workload, config, build_key, environment, folder, cache, setup.log).write(folder)
 
     def attach(self, setup: Setup) -> None:
         # Strict, so that what is timed did run compiled.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from ..environment import Environment, expected
 from ..events import Log
 from ..format.manifest import BuildKey
-from ..store import Listing
+from ..store.graphs import GraphCache
 from .checks import preflight
 from .checks.estimate import Account, estimate
 from .checks.preflight import Machine, Requirements
@@ -24,7 +24,7 @@ Prepared = TypeVar("Prepared")
 
 
 class Builder(Protocol[Prepared]):
-    def prepare(self, folder: Path, listing: Listing | None, log: Log) -> Prepared:
+    def prepare(self, folder: Path, cache: GraphCache, log: Log) -> Prepared:
         """All that needs no GPU: the preflight and the downloads. The store may not exist yet."""
 
     def build(self, prepared: Prepared, log: Log, /) -> BuildOutcome:
@@ -40,15 +40,15 @@ class ConfigBuilder:
     force: bool
     account: Account
 
-    def prepare(self, folder: Path, listing: Listing | None, log: Log) -> BuildRequest:
+    def prepare(self, folder: Path, cache: GraphCache, log: Log) -> BuildRequest:
         config, build_key = self.config, self.build_key
-        earlier = all_variants(config.name, listing)
+        earlier = all_variants(config.name, cache.listing)
         time = estimate(config, build_key, earlier)
         machine = Machine.here(expected(), config.gpu.size, self.account)
         source = preflight.checked_source(config, build_key, machine, time, log)
         current = (each for each in earlier if not (self.force or staleness_here(each, build_key)))
         published = frozenset(each.environment.variant for each in current)
-        return BuildRequest(source, build_key, folder, time.within(self.account), published)
+        return BuildRequest(source, build_key, folder, cache, time, self.account, published)
 
     def build(self, request: BuildRequest, log: Log) -> BuildOutcome:
         from .run_build import run_build  # takes seconds, which a skip does not need
@@ -63,13 +63,13 @@ class LiveBuilder:
     build_key: BuildKey
     environment: Environment
 
-    def prepare(self, folder: Path, listing: Listing | None, log: Log) -> Path:
+    def prepare(self, folder: Path, cache: GraphCache, log: Log) -> tuple[Path, GraphCache]:
         """The model is on its device already, so memory and disk need no check."""
         machine = Machine("this machine", self.environment)
         preflight.check_here(self.config, self.build_key, machine, Requirements())
-        return folder
+        return folder, cache
 
-    def build(self, folder: Path, log: Log) -> BuildOutcome:
+    def build(self, prepared: tuple[Path, GraphCache], log: Log) -> BuildOutcome:
         from .package import build
 
-        return build(self.workload, self.config, self.build_key, self.environment, folder, log)
+        return build(self.workload, self.config, self.build_key, self.environment, *prepared, log)

@@ -11,7 +11,9 @@ from typing import Any
 
 from ..compiler.capture.calls import Capture, capture
 from ..compiler.capture.targets import find, find_auxiliary, lora_targets, targets_of
-from ..compiler.graphs import Compiler
+from ..compiler.graphs.compiler import Compiler
+from ..compiler.graphs.progress import Interrupted, ProgressTracker
+from ..compiler.graphs.spec import Settings
 from ..compiler.inductor.generate import start_workers
 from ..compiler.quantize import quantized
 from ..compiler.shapes.dynamic import declared_dims, declared_integers
@@ -30,15 +32,24 @@ from ..lora.layers import lora_removed
 from ..precision.attention import FULL
 from ..serving.load.loader import unpatched
 from ..sources.base import Workload
+from ..store.graphs import GraphCache
 from ..version import __version__
 from .parts import compile_in_parts
 
 
 def build(
-    workload: Workload, config: Config, build_key: BuildKey, environment: Environment, folder: Path, log: Log
+    workload: Workload,
+    config: Config,
+    build_key: BuildKey,
+    environment: Environment,
+    folder: Path,
+    cache: GraphCache,
+    log: Log,
 ) -> Manifest:
     """Capture, compile and verify. The model is left as it was."""
-    with compiling(workload, config, build_key, environment, folder, log, restore=True) as compilation:
+    settings = Settings.of(config, environment, build_key.max_autotune)
+    compiler = Compiler(folder, settings, cache, ProgressTracker(), log)
+    with compiling(workload, config, build_key, compiler, log, restore=True) as compilation:
         package = compilation.finish()
     return make_manifest(package, config, build_key)
 
@@ -48,8 +59,7 @@ def compiling(
     workload: Workload,
     config: Config,
     build_key: BuildKey,
-    environment: Environment,
-    folder: Path,
+    compiler: Compiler,
     log: Log,
     *,
     restore: bool,
@@ -58,6 +68,7 @@ def compiling(
 
     With `restore`, a model that the config quantises gets its own weights back at the end.
     """
+    settings, environment = compiler.settings, compiler.settings.environment
     config.plan.require_support(environment)
     start_workers(environment)
     if build_key.stock_format and config.auxiliary:
@@ -65,8 +76,7 @@ def compiling(
         config = config.model_copy(update={"auxiliary": ()})
     model, targets = workload.model, targets_of(workload.model, config)
     lora = lora_targets(model, targets, config.lora, log)
-    compiler = Compiler(folder, environment, config, build_key.max_autotune, lora, log)
-    stock = StockFormat(model, workload.examples, compiler.passes, compiler.options, config.gate, log)
+    stock = StockFormat(model, workload.examples, settings.passes, settings.options, config.gate, log)
     check = stock.require_supported if build_key.stock_format else lambda _: None
     with (
         unpatched(model),
@@ -76,7 +86,13 @@ def compiling(
     ):
         with log.stage("capture"):
             check(traced := capture_calls(workload, config, seed=1))
-        traced, parts, splits = compile_in_parts(compiler, workload, config, traced, check, log)
+        try:
+            traced, parts, splits = compile_in_parts(compiler, workload, config, traced, lora, check, log)
+            if compiler.progress.compiles_only:
+                raise Interrupted
+        except Interrupted:
+            compiler.wait()
+            raise
         with log.stage("capture fresh inputs"):
             served = {path: each for path, each in named_modules(model).items() if path in compiler.paths}
             fresh = capture(
@@ -90,7 +106,7 @@ def compiling(
             graphs=(),
             splits=splits,
         )
-        verifier = Verifier(package, folder, traced, fresh, config.gate, layers.originals, log)
+        verifier = Verifier(package, compiler.folder, traced, fresh, config.gate, layers.originals, log)
         yield Compilation(
             workload, config, compiler, verifier, stock if build_key.stock_format else None, log
         )
@@ -110,18 +126,23 @@ class Compilation:
     def finish(self) -> VerifiedPackage:
         """Wait for the C++ compiler, and put each graph through the gate."""
         compiler, verifier, log = self.compiler, self.verifier, self.log
-        verified = list(map(verifier.verify, compiler.finish()))
+        verified = []
+        for graph in compiler.finish():
+            with compiler.verifying(graph):
+                verified.append(verifier.verify(graph))
         _require_outputs(self.config, verified)
         with log.stage("time the graphs"):
             graphs = self._without_slower_auxiliary(list(map(verifier.measure, verified)))
             share = self._coverage([graph for graph in graphs if not graph.auxiliary])
+        compiler.offer(graphs)
         found = {
             "attention": self.config.attention if any(each.quantized_attention for each in graphs) else FULL,
             "graphs": graphs,
             "failures": tuple(dict.fromkeys(compiler.failures)),
-            "inductor_options": compiler.options,
-            "passes": {name: each.version for name, each in compiler.passes.items()},
+            "inductor_options": compiler.settings.options,
+            "passes": {name: each.version for name, each in compiler.settings.passes.items()},
             "coverage": share,
+            "reused_graphs": compiler.reused,
         }
         package = VerifiedPackage.model_validate(dict(verifier.package) | found)
         if self.stock:
@@ -130,11 +151,18 @@ class Compilation:
             )
         covered = f", in {share:.0%} of a step's time" if share is not None else ""
         log.info(f"verified: maxdiff {package.maxdiff:.2e}, speed-up {package.speedup:.2f}x{covered}")
+        self._warn_of_dropped_attention(package)
         if package.covers_little:
             log.warning("this package covers less than half of a step, so the model gains little from it")
         if package.slower_than_eager:
             log.warning(f"this package is slower than eager on {package.environment.hardware}")
         return package
+
+    def _warn_of_dropped_attention(self, package: VerifiedPackage) -> None:
+        if backend := self.compiler.settings.backend:
+            without = (each for each in package.graphs if not (each.auxiliary or each.quantized_attention))
+            for graph in (each for each in without if each.attention or package.attention == FULL):
+                self.log.warning(f"{graph.name} runs without the {backend.label} that the config asks for")
 
     def _without_slower_auxiliary(self, graphs: Sequence[Graph]) -> tuple[Graph, ...]:
         """A module keeps all its graphs or none, since its calls follow on each other."""

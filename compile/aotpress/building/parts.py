@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from ..compiler.capture.calls import CallGroup, Capture, capture
 from ..compiler.capture.parts import axes_of_part, blocks_of, largest_parts
 from ..compiler.capture.targets import find_auxiliary
-from ..compiler.graphs import Compiler, Uncompiled
+from ..compiler.graphs.compiler import Compiler, Uncompiled
 from ..config import Axis, Config
 from ..core.modules.components import named_modules
 from ..events import Log
@@ -30,6 +30,7 @@ def compile_in_parts(
     workload: Workload,
     config: Config,
     traced: Capture,
+    lora: Collection[str],
     check: Callable[[Capture], None],
     log: Log,
 ) -> Compiled:
@@ -39,6 +40,7 @@ def compile_in_parts(
         return config.axes_of(group.records[0].path)
 
     modules, auxiliary = named_modules(workload.model), find_auxiliary(workload.model, config)
+    compiler.progress.expect(group.module_class for group in traced.groups.values())
     main = traced.without(auxiliary)
     others = traced.without(main.paths)
     for path in sorted(auxiliary.keys() - traced.paths):
@@ -46,7 +48,7 @@ def compile_in_parts(
     splittable = (
         [] if config.targets or config.axes else [path for path in main.paths if blocks_of(modules, path)]
     )
-    refused = refusals = compiler.start(main, modules, declared_axes, splittable=splittable)
+    refused = refusals = compiler.start(main, modules, declared_axes, lora, splittable=splittable)
     tried, inner = set[str](), list[Uncompiled]()
     while parts := largest_parts(modules, [path for each in refusals for path in each.paths]):
         for each in refusals:
@@ -54,7 +56,7 @@ def compile_in_parts(
         with log.stage(f"capture the {len(parts)} largest parts of what did not compile"):
             check(found := capture(parts, workload.examples(1), parts=parts))
         traced.absorb(found)
-        refusals = compiler.start(found, modules, partial(axes_of_part, config=config, traced=traced))
+        refusals = compiler.start(found, modules, partial(axes_of_part, config=config, traced=traced), lora)
         tried |= parts.keys()
         inner += refusals
     for each in refusals if tried else ():
@@ -63,8 +65,9 @@ def compile_in_parts(
     split = [each for each in refused if _has_compiled_part(each, compiler)]
     failed = [each for each in refused if each not in split]
     if compiler.paths:
-        failed += compiler.start(others, modules, declared_axes, is_auxiliary=True)
+        failed += compiler.start(others, modules, declared_axes, lora, is_auxiliary=True)
     compiler.require_any(failed)
+    compiler.progress.expect(())
     return Compiled(traced.of(compiler.paths), frozenset(tried), _causes([*split, *inner] if split else []))
 
 

@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..events import Log
 from ..format.manifest import BuildKey, Manifest
-from .checks.estimate import Estimate
+from ..store.graphs import GraphCache
+from .checks.estimate import Account, Estimate
 
 if TYPE_CHECKING:
     from ..sources.base import ModelSource
+
+
+@dataclass(frozen=True)
+class GpuCall:
+    """The part of a build that one worker does. Only ZeroGPU limits that."""
+
+    seconds: float = math.inf
+    progress_file: Path | None = None
+    compiles_only: bool = False
+    earlier_seconds: float = 0
+    """How long the calls before it held the GPU."""
 
 
 @dataclass(frozen=True)
@@ -21,9 +34,13 @@ class BuildRequest:
     build_key: BuildKey
     folder: Path
     """It is empty, and gets the package's files."""
+    cache: GraphCache
     time: Estimate
+    """Of the whole build."""
+    account: Account
     published: frozenset[str] = frozenset()
     """Variants that need no build. A ZeroGPU worker may turn out to have the GPU of one of them."""
+    call: GpuCall = field(default_factory=GpuCall)
 
 
 @dataclass(frozen=True)

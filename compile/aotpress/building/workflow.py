@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -17,6 +18,7 @@ from ..events import Listener, Log
 from ..format.manifest import BuildKey, Manifest, digest
 from ..hub import requests
 from ..store import Store
+from ..store.graphs import GraphCache
 from .builders import Builder, ConfigBuilder, Prepared
 from .checks.estimate import Account
 from .request import AlreadyPublished, Executor
@@ -56,8 +58,13 @@ def run(
     stock: bool = False,
     executor: Executor | None = None,
     account: Account = "pro",
+    started: datetime | None = None,
 ) -> Iterator[Result]:
-    """Without an `executor`, builds run in this process. `account` is whose quota ZeroGPU charges."""
+    """Without an `executor`, builds run in this process. `account` is whose quota ZeroGPU charges.
+
+    With `force`, graphs from before the run are compiled anew. A run that has paused says when it `started`.
+    """
+    started = started or datetime.now(timezone.utc)
     if stock:
         require_model_repo(store)
     for config in configs:
@@ -65,7 +72,7 @@ def run(
         try:
             with requests.on_rate_limit(log.progress), _tracking_the_worker(store, log):
                 builder = ConfigBuilder(config, build_key, executor, force, account)
-                result = build_and_publish(build_key, expected(), builder, store, force, log)
+                result = build_and_publish(build_key, expected(), builder, store, force, log, started)
         except Exception as error:  # noqa: BLE001  One config's failure must not stop the others.
             result = Result(config.name, "failed", log.failure(error))
         yield result
@@ -78,6 +85,7 @@ def build_and_publish(
     store: Store,
     force: bool,
     log: Log,
+    started: datetime | None = None,
 ) -> Result:
     """Build and publish one package, unless the store has it."""
     with _build_folder(build_key, environment) as folder:
@@ -96,7 +104,8 @@ def build_and_publish(
         if built:
             log.info("an earlier run built this package and could not publish it")
         else:
-            prepared = builder.prepare(folder, listing, log)
+            since = (started or datetime.now(timezone.utc)) if force else None
+            prepared = builder.prepare(folder, GraphCache(store, listing, since), log)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             outcome = builder.build(prepared, log)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..core.calls.call import Call
 from ..core.modules.forward import original_forward
-from ..core.timing import kernel_milliseconds
+from ..core.timing import kernel_timings
 from ..environment import Environment
 from ..events import Log
 from ..kernels.attention.calls import Attention, AttentionCalls
@@ -21,7 +21,6 @@ from ..precision.attention.base import AttentionBackend
 
 _FALLBACKS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ORDERS = {"flash": _FALLBACKS, "cudnn": [SDPBackend.CUDNN_ATTENTION, *_FALLBACKS]}
-_REPEATS = 5
 _MIN_CUDNN_SPEEDUP = 1.05
 """It prepares a plan for each new size."""
 
@@ -33,32 +32,53 @@ class Choice(NamedTuple):
     """Among the module's calls of attention, those that run in the plan's backend."""
 
 
-def fastest(
-    module: nn.Module,
-    call: Call,
-    autograd: bool,
-    backend: AttentionBackend | None,
-    environment: Environment,
-    log: Log,
-) -> Choice:
-    """torch prefers cuDNN by a list of architectures that ZeroGPU's is not on."""
-    with torch.no_grad():
-        kinds = [
-            each for each in attention_kinds(module, call) if each[0].query.device.type == environment.device
-        ]
-        sdpa, replaced = "flash" if kinds and environment.cuda else None, list[int]()
-        if autograd:  # a measurement here would say nothing about the backward pass
-            return Choice(sdpa)
-        if sdpa:
-            largest = max(
-                (each for each, _ in kinds), key=lambda each: each.query.numel() * each.key.shape[-2]
+class AttentionChooser:
+    """It times each shape once, so that all the graphs of a package that have it get the same kernel."""
+
+    def __init__(self, environment: Environment, log: Log) -> None:
+        self._environment = environment
+        self._log = log
+        self._sdpa: dict[Hashable, str] = {}
+        self._gains: dict[Hashable, bool] = {}
+
+    def fastest(
+        self, module: nn.Module, call: Call, autograd: bool, backend: AttentionBackend | None
+    ) -> Choice:
+        with torch.no_grad():
+            device = self._environment.device
+            kinds = [each for each in attention_kinds(module, call) if each[0].query.device.type == device]
+            sdpa, replaced = "flash" if kinds and self._environment.cuda else None, list[int]()
+            if autograd:  # a measurement here would say nothing about the backward pass
+                return Choice(sdpa)
+            if sdpa:
+                sdpa = self._fastest_sdpa(max((each for each, _ in kinds), key=_work))
+            for each, indices in kinds:
+                if backend and backend.supports(each) and self._gains_from(backend, each, sdpa):
+                    replaced += indices
+        return Choice(sdpa, tuple(sorted(replaced)))
+
+    def _fastest_sdpa(self, call: Attention) -> str:
+        """torch prefers cuDNN by a list of architectures that ZeroGPU's is not on."""
+        if (kind := _kind(call)) not in self._sdpa:
+            flash, cudnn = kernel_timings([partial(_run, call, name) for name in _ORDERS], is_on_gpu=True)
+            self._sdpa[kind] = "cudnn" if flash.ms > _MIN_CUDNN_SPEEDUP * cudnn.ms else "flash"
+        return self._sdpa[kind]
+
+    def _gains_from(self, backend: AttentionBackend, call: Attention, sdpa: str | None) -> bool:
+        """The config has asked for it, so only a steady timing drops it."""
+        if (kind := _kind(call)) not in self._gains:
+            with preferring(sdpa):
+                attend = partial(backend.attend, call, self._environment)
+                before, after = kernel_timings([call.run, attend], is_on_gpu=bool(sdpa))
+            is_faster = before.ms > backend.min_speedup * after.ms
+            self._gains[kind] = is_kept = is_faster or not after.is_steady
+            self._log.info(
+                f"{backend.label} on {call.key.shape[2]} keys is {'kept' if is_kept else 'dropped'}, "
+                f"with {after.ms:.3f} ms against {before.ms:.3f} ms for {sdpa or 'torch'}"
             )
-            flash, cudnn = (_milliseconds(largest.run, name) for name in _ORDERS)
-            sdpa = "cudnn" if flash > _MIN_CUDNN_SPEEDUP * cudnn else "flash"
-        for each, indices in kinds:
-            if backend and backend.supports(each) and _gains(each, backend, sdpa, environment, log):
-                replaced += indices
-    return Choice(sdpa, tuple(sorted(replaced)))
+            if is_kept and not is_faster:
+                self._log.warning(f"the timings of {backend.label} disagree, as on a shared GPU")
+        return self._gains[kind]
 
 
 def preferring(name: str | None) -> AbstractContextManager[Any]:
@@ -70,8 +90,7 @@ def attention_kinds(module: nn.Module, call: Call) -> list[tuple[Attention, list
     kinds: dict[Hashable, tuple[Attention, list[int]]] = {}
 
     def note(index: int, each: Attention) -> Attention:
-        kind = tuple((x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in each)
-        kinds.setdefault(kind, (each, []))[1].append(index)
+        kinds.setdefault(_kind(each), (each, []))[1].append(index)
         return each
 
     with AttentionCalls(note):
@@ -79,20 +98,14 @@ def attention_kinds(module: nn.Module, call: Call) -> list[tuple[Attention, list
     return list(kinds.values())
 
 
-def _gains(
-    call: Attention, backend: AttentionBackend, sdpa: str | None, environment: Environment, log: Log
-) -> bool:
-    before, after = (
-        _milliseconds(each, sdpa) for each in (call.run, partial(backend.attend, call, environment))
-    )
-    is_faster = before > backend.min_speedup * after
-    log.info(
-        f"{backend.label} on {call.key.shape[2]} keys is {'kept' if is_faster else 'dropped'}, "
-        f"with {after:.3f} ms against {before:.3f} ms for {sdpa or 'torch'}"
-    )
-    return is_faster
+def _kind(call: Attention) -> Hashable:
+    return tuple((x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in call)
 
 
-def _milliseconds(run: Callable[[], object], sdpa: str | None) -> float:
+def _work(call: Attention) -> int:
+    return call.query.numel() * call.key.shape[-2]
+
+
+def _run(call: Attention, sdpa: str) -> None:
     with preferring(sdpa):
-        return min(kernel_milliseconds(run, is_on_gpu=bool(sdpa)) for _ in range(_REPEATS))
+        call.run()

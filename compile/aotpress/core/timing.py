@@ -5,12 +5,16 @@ from __future__ import annotations
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
 T = TypeVar("T")
+
+_MIN_TURNS, _MAX_TURNS = 8, 32
+_CLOSE = 1.1
+_AGREEING = 3
 
 
 def milliseconds(
@@ -45,12 +49,36 @@ def timed(run: Callable[[], T]) -> tuple[T, float]:
     return result, time.perf_counter() - start
 
 
-def kernel_milliseconds(run: Callable[[], object], is_on_gpu: bool) -> float:
-    """A GPU is kept waiting until all is launched, since a graph launches faster than Python."""
-    if not is_on_gpu:
-        return 1000 * seconds(run)
+class Timing(NamedTuple):
+    ms: float
+    """The shortest, since other work only adds to it."""
+    is_steady: bool
+    """Whether several runs came close to that."""
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> Timing:
+        best = min(samples)
+        return cls(best, sum(each <= _CLOSE * best for each in samples) >= _AGREEING)
+
+
+def kernel_timings(runs: Sequence[Callable[[], object]], is_on_gpu: bool) -> list[Timing]:
+    """They take turns until each is steady, or for a limited number of turns."""
+    samples = [list[float]() for _ in runs]
+    for turn in range(1, _MAX_TURNS + 1):
+        for run, found in zip(runs, samples, strict=True):
+            found.append(_kernel_milliseconds(run, turn) if is_on_gpu else 1000 * seconds(run))
+        if turn >= _MIN_TURNS and all(Timing.of(each).is_steady for each in samples):
+            break
+    return list(map(Timing.of, samples))
+
+
+def _kernel_milliseconds(run: Callable[[], object], turn: int) -> float:
+    """The GPU is kept waiting until all is launched, since a graph launches faster than Python.
+
+    The wait differs by turn. A fixed one could end just before another process's time slice each time.
+    """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(10**7)  # cycles
+    torch.cuda._sleep(10**7 + turn * 1_370_000)  # cycles
     start.record()
     run()
     end.record()

@@ -105,6 +105,8 @@ class VerifiedPackage(Package):
     stock: Stock | None = None
     coverage: float | None = None
     """The share of a step's time in eager that is spent in the calls which the graphs serve."""
+    reused_graphs: int = 0
+    """How many graphs came from the cache, or from an earlier GPU call of the same build."""
 
     @property
     def maxdiff(self) -> float:

@@ -30,6 +30,7 @@ from ..precision.attention.base import AttentionBackend
 from ..precision.plan import PrecisionPlan
 from ..precision.schemes.fp8 import Fp8
 from ..sources.base import LiveWorkload
+from ..store.graphs import GraphCache
 
 _BFLOAT16_BOUND = 2**-7
 """Twice the relative error of one rounding."""
@@ -93,7 +94,8 @@ def _compile_and_load(environment: Environment, log: Log) -> str:
     config = validated({"name": log.name, "targets": ["0"]}, log.name)
     workload = LiveWorkload(model, [lambda: model(small), lambda: model(large)])
     with tempfile.TemporaryDirectory() as folder:
-        package = build(workload, config, config.build_key(), environment, Path(folder), Log(log.name, relay))
+        quiet, cache = Log(log.name, relay), GraphCache.cold()
+        package = build(workload, config, config.build_key(), environment, Path(folder), cache, quiet)
         with loaded(model, package, Path(folder), strict=True):
             compiled = model(between)
     needs = ", ".join(package.graphs[0].needs)

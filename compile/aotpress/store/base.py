@@ -29,24 +29,30 @@ ZEROGPU = "_zerogpu"
 """`VARIANT.json`: what a worker really was, where ZeroGPU had claimed that variant."""
 RUNS = "_runs"
 """`ID.json`: one of the page's latest runs, with the end of its log."""
+UNFINISHED = "_unfinished"
+"""`NAME.VARIANT/`: the graphs of a build that needs another GPU call."""
 SELF_TEST = "_self_test"
 """`report.txt`: the latest self-test's report."""
 
 
+def _nothing(*_: object) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Listing:
-    """A store's packages at one moment."""
+    """A store's packages at one moment. It can be sent to a worker."""
 
     packages: Mapping[PackageId, list[str]]
     """With the names of their files."""
     fetch: Callable[[str], Path]
     """From a file's path in the store to a local copy."""
-    save_as_fallback: Callable[[], None] = lambda: None
+    save_as_fallback: Callable[[], None] = _nothing
     """Makes what has been fetched the fallback for when the store cannot be reached."""
     metadata_files: Sequence[str] = ()
     """Paths of the files in the metadata folders."""
     visibility: Visibility = "public"
-    sha256: Callable[[str], str | None] = lambda _: None
+    sha256: Callable[[str], str | None] = _nothing
     """A file's SHA-256, if that is known without a download. Raises DamagedError if it is missing."""
 
     def manifest(self, name: str, variant: str) -> Manifest | None:
@@ -110,6 +116,9 @@ class Store(Protocol):
     def amend(self, files: Mapping[str, bytes | None]) -> bool:
         """Write files in the metadata folders, and delete those with None. False if there is no store."""
 
+    def sign(self, content: bytes) -> str:
+        """A digest. On the Hub, where others may write too, only this token gives it."""
+
     def remove(self, package: PackageId) -> None:
         """Delete one variant, with its row in the card."""
 
@@ -118,10 +127,15 @@ def failure_log(name: str, variant: str) -> str:
     return f"{FAILED}/{name}/{variant}.log"
 
 
+def unfinished_folder(name: str, variant: str) -> str:
+    return f"{UNFINISHED}/{name}.{variant}"
+
+
 def metadata_files_in(paths: Iterable[str]) -> list[str]:
     name = NAME_PATTERN
     pattern = re.compile(
         rf"{ADDED}/{name}\.toml|{FAILED}/{name}/{name}\.log|(?:{ZEROGPU}|{RUNS})/{name}\.json"
+        rf"|{UNFINISHED}/[^/]+/{name}"
     )
     return list(filter(pattern.fullmatch, paths))
 

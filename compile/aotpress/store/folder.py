@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import tempfile
@@ -25,6 +26,7 @@ from .base import (
     missing,
     packages_in,
     require_complete,
+    unfinished_folder,
 )
 
 
@@ -83,7 +85,9 @@ class FolderStore:
         self.create()
         with self._writing(), FileLock(self._root / ".lock"):
             self._move_in(package, built)
-            (self._root / failure_log(built.name, built.environment.variant)).unlink(missing_ok=True)
+            variant = built.environment.variant
+            (self._root / failure_log(built.name, variant)).unlink(missing_ok=True)
+            shutil.rmtree(self._root / unfinished_folder(built.name, variant), ignore_errors=True)
         return f"{self}/{built.folder}"
 
     def write_file(self, path: str, content: bytes) -> None:
@@ -111,6 +115,9 @@ class FolderStore:
             with self._writing():
                 (self._root / path).unlink(missing_ok=True)
         return True
+
+    def sign(self, content: bytes) -> str:
+        return hashlib.sha256(content).hexdigest()
 
     def remove(self, package: PackageId) -> None:
         folder, readme, scratch = "/".join(package), self._root / card.FILE, self._root / ".incoming"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hmac
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -28,6 +29,7 @@ from .base import (
     missing,
     packages_in,
     require_complete,
+    unfinished_folder,
 )
 from .folder import FolderStore
 
@@ -135,6 +137,9 @@ class HubStore:
         self._require_privacy()
         return self._call("write to", commit)
 
+    def sign(self, content: bytes) -> str:
+        return hmac.new((self._token or get_token() or "").encode(), content, "sha256").hexdigest()
+
     def remove(self, package: PackageId) -> None:
         def commit() -> None:
             files = _files(head := self._info(None))
@@ -216,7 +221,8 @@ class HubStore:
         }
         require_complete(package, built)  # after the listing above, which is what gets committed
         ours = (f"{built.folder}/", *[f"package/{built.stock_variant}/"] * bool(built.stock))
-        outdated = [path for path in files if path.startswith(ours) and path not in new]
+        unfinished = f"{unfinished_folder(built.name, built.environment.variant)}/"
+        outdated = [path for path in files if path.startswith((*ours, unfinished)) and path not in new]
         outdated += {failure_log(built.name, built.environment.variant)} & set(files)
         if not outdated and new.keys() <= set(files) and _holds(self._listing(head, None), built):
             return self._url(head.sha)  # an earlier attempt landed, whatever its reply said

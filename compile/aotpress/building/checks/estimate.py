@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 Account = Literal["anonymous", "free", "pro"]
 """Whose quota a GPU call takes. An account of which nothing is known counts as the largest."""
 
-CAPS: dict[Account, int] = {"anonymous": 120, "free": 300, "pro": 2400}
-"""The most quota that one call can get, in seconds."""
+CAPS: dict[Account, int] = {"anonymous": 120, "free": 240, "pro": 2400}
+"""The most quota that one call can count on, in seconds. A free account has 300 a day."""
 
 NO_TOKEN_CURE = (
     "Sign in to the Hub and open the Space from its page there, or give the API's client a `token`."
@@ -24,7 +24,7 @@ NO_TOKEN_CURE = (
 
 _QUOTA_FACTORS = {"large": 1.5, "xlarge": 2}
 _MARGIN = 1.25
-_START_SECONDS = 10
+START_SECONDS = 10
 """The time that a worker takes to start, before the build's clock runs."""
 _LEAST_SHARE = 2 / 3
 """The share that a build needs of a stated time, since that has room for a slower card."""
@@ -47,9 +47,17 @@ class Estimate:
         """How much must be left for ZeroGPU to grant that time."""
         return math.ceil((seconds or self.seconds) * _QUOTA_FACTORS[self.size])
 
+    @property
+    def longest_part(self) -> int:
+        """What one call has to fit: a graph, or the gate with the samples. Taken to be half of a build."""
+        return min(START_SECONDS + self.least // 2, self.least)
+
+    def seconds_for(self, quota: float) -> int:
+        return int(quota / _QUOTA_FACTORS[self.size])
+
     def within(self, account: Account) -> Estimate:
         """With no more time than this account can get."""
-        most = int(CAPS[account] / _QUOTA_FACTORS[self.size])
+        most = self.seconds_for(CAPS[account])
         return Estimate(self.size, min(self.seconds, most), min(self.least, most))
 
 
@@ -61,11 +69,11 @@ def estimate(config: Config, build_key: BuildKey, earlier: Iterable[Manifest] = 
         for each in earlier
         if (each.config_hash, each.weights, each.gpu_size) == (build_key.config_hash, build_key.weights, size)
         and each.max_autotune <= build_key.max_autotune
-        and not each.failures
+        and not (each.failures or each.reused_graphs)
     ]
     last = max(alike, key=lambda each: (each.max_autotune, each.created), default=None)
     factor = _AUTOTUNE_FACTOR if build_key.max_autotune and not (last and last.max_autotune) else 1
     if not (last and last.gpu_seconds):
         return Estimate.stated(size, factor * config.gpu.seconds)
-    least = factor * (_START_SECONDS + last.gpu_seconds)
+    least = factor * (START_SECONDS + last.gpu_seconds)
     return Estimate(size, math.ceil(_MARGIN * least), math.ceil(least))

@@ -116,8 +116,10 @@ def check_inductor_options(config: Config, environment: Environment) -> None:
 def measure(config: Config, log: Log) -> Requirements:
     """From the listing of the model's repo, and its config files."""
     from ... import sources  # takes seconds
+    from .paths import require_paths
 
     source = sources.plan(config, downloader := sources.Downloader(config, log))
+    require_paths(config, source)
     return Requirements(config.dtype, source.weight_bytes(), downloader.size)
 
 
@@ -126,9 +128,11 @@ def checked_source(
 ) -> ModelSource:
     """The config's model, downloaded to this machine once all has been found to fit."""
     from ... import sources
+    from .paths import require_paths
 
     check_here(config, build_key, machine, Requirements(config.dtype, time=time))
     source = sources.plan(config, downloader := sources.Downloader(config, log))
+    require_paths(config, source)
     if downloader.size:
         machine = replace(machine, disk=downloader.capacity())
     _room(config, machine, Requirements(config.dtype, source.weight_bytes(), downloader.size))
@@ -175,7 +179,7 @@ def _room(config: Config, machine: Machine, needs: Requirements) -> None:
 
 
 def _time(config: Config, build_key: BuildKey, account: Account, time: Estimate) -> None:
-    if (least := time.quota(time.least)) <= CAPS[account]:
+    if (least := time.quota(time.longest_part)) <= CAPS[account]:
         return
     who, cure = {
         "anonymous": ("a request without a ZeroGPU token", NO_TOKEN_CURE),

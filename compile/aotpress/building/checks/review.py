@@ -7,14 +7,12 @@ import json
 
 from ... import sources
 from ...compiler import passes
-from ...compiler.capture.targets import find, find_auxiliary, targets_of
-from ...compiler.quantize import quantization_rules
 from ...config import Config
-from ...core.modules.components import named_modules
 from ...environment import expected
 from ...errors import ConfigError
 from ...events import Log
 from ...sources.pipeline import PipelineSource
+from .paths import require_paths
 from .preflight import check_inductor_options
 
 
@@ -25,12 +23,7 @@ def review(config: Config, log: Log) -> None:
     source = sources.plan(config.randomised() if config.guided else config, sources.Downloader(config, log))
     if isinstance(source, PipelineSource):
         _require_prompts(config, source.cls)
-        modules = named_modules(model := source.outline())
-        find_auxiliary(model, config)
-        quantization_rules(config, modules, targets_of(model, config))
-        for name, axis in config.axes.items():
-            if axis.targets:
-                find(axis.targets, modules, f"The `targets` of the axis `{name}`")
+    require_paths(config, source)
 
 
 def _require_prompts(config: Config, pipeline: type) -> None:

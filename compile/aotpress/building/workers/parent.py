@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import gc
+import math
 import shutil
 import tempfile
 from collections.abc import Generator
 from contextlib import ExitStack, closing
-from dataclasses import replace
-from functools import partial
 from importlib import import_module
 from pathlib import Path
+from time import monotonic
 from typing import TypeVar
 
+from ...compiler.graphs.progress import Interrupted
 from ...environment import expected, on_zerogpu, scratch_prefix, set_worker_environment
 from ...errors import BuildError, TooLongError
 from ...events import Event, Log
 from ..checks.estimate import Estimate
-from ..request import BuildOutcome, BuildRequest
 from . import local
 from .messages import Failed, Finished, Message, Started, Task
 
@@ -30,29 +29,18 @@ def register_gpu_functions() -> None:
         import_module(".zerogpu", __package__)
 
 
-def run_in_worker(request: BuildRequest, log: Log) -> BuildOutcome:
-    from ...sources.resident import ResidentSource
-    from ..run_build import run_build
-
-    # A `setup` may change the libraries that it imports, so it runs in the worker and never in the server.
-    if on_zerogpu() and request.build_key.weights == "real" and not request.source.config.setup:
-        gc.collect()  # frees the model of the build before
-        request = replace(request, source=ResidentSource.read(request.source, log))
-    return call(partial(run_build, request), request.time, log)
-
-
 def call(task: Task[T], time: Estimate, log: Log) -> T:
     """On ZeroGPU in a fresh fork. Elsewhere in a child process, to which `task` is pickled."""
     if not on_zerogpu():
         log.progress("starting a worker")
         return _relay(local.run(task, log.name), log)
     try:
-        return _on_zerogpu(task, time.size, time.seconds, log)
+        return call_on_zerogpu(task, time.size, time.seconds, log)
     except TooLongError:
         if time.least >= time.seconds:
             raise
         log.warning(f"ZeroGPU does not grant {time.seconds} s at once")
-    return _on_zerogpu(task, time.size, time.least, log)
+    return call_on_zerogpu(task, time.size, time.least, log)
 
 
 def call_in_place(task: Task[T], time: Estimate, log: Log) -> T:
@@ -60,19 +48,22 @@ def call_in_place(task: Task[T], time: Estimate, log: Log) -> T:
     return call(task, time, log) if on_zerogpu() else task(log)
 
 
-def _on_zerogpu(task: Task[T], size: str, seconds: int, log: Log) -> T:
+def call_on_zerogpu(task: Task[T], size: str, seconds: int, log: Log, limit: float = math.inf) -> T:
+    """A worker that has run for `limit` seconds is ended, and that raises Interrupted."""
     from . import zerogpu
 
     log.info(f"asking ZeroGPU for a GPU of size {size}, for {seconds} s")
     log.progress("starting a worker")
-    return _relay(zerogpu.run(task, log.name, size, seconds), log)
+    return _relay(zerogpu.run(task, log.name, size, seconds), log, limit)
 
 
-def _relay(messages: Generator[Message[T]], log: Log) -> T:
+def _relay(messages: Generator[Message[T]], log: Log, limit: float = math.inf) -> T:
+    deadline = math.inf
     with ExitStack() as afterwards, closing(messages):  # closing them ends the worker
         for message in messages:
             if isinstance(message, Started):
                 afterwards.callback(_remove_scratch, message.pid)
+                deadline = monotonic() + limit
             match message:
                 case Finished():
                     return message.result
@@ -87,6 +78,8 @@ def _relay(messages: Generator[Message[T]], log: Log) -> T:
                             "Packages are built for the worker from now on."
                         )
                     set_worker_environment(found)
+            if monotonic() > deadline:
+                raise Interrupted
     raise BuildError("The worker ended without a result. Try again.")
 
 

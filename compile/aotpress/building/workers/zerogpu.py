@@ -108,9 +108,11 @@ def _explained(error: gradio.Error) -> BuildError:
         if phrase in said:
             return error_type(text)
     if "quota" in error.title:
-        figures = re.search(r"\(\d+s requested.*?\)\. Try again in [^.]+", said)
+        figures = re.search(r"\(\d+s requested vs\. (-?\d+)s left\)\. Try again in [^.]+", said)
         rest = f" {figures.group()}" if figures else ". Try again when it has refilled"
-        return GpuRefusedError(f"The ZeroGPU quota is used up{rest}.")
+        refusal = GpuRefusedError(f"The ZeroGPU quota is used up{rest}.")
+        refusal.quota_left = int(figures[1]) if figures else 0
+        return refusal
     return BuildError(f"{error.title}: {said}. Try again.")
 
 

@@ -154,6 +154,13 @@ def corners(axes: Mapping[str, tuple[int, int]]) -> Iterator[tuple[dict[str, int
         yield {axis: axes[axis][end] for axis, end in zip(axes, ends, strict=True)}, index < len(required)
 
 
+def accepts(signature: Signature, call: Call) -> bool:
+    """Without the leeway of the guard, which traces a call that is spelt otherwise before it trusts it."""
+    call = call.with_size_arguments(signature.size_arguments)
+    is_alike = signature.masked(call.constants) == signature.masked(signature.constants)
+    return is_alike and signature.mismatch(call.constants, call.tensor_meta()) is None
+
+
 def narrowed(signature: Signature, served: Mapping[str, int]) -> Signature:
     """With each axis cut to where the conditions hold, but no further than to the sizes `served`."""
     axes = dict(signature.axes)

@@ -17,7 +17,7 @@ from ...errors import GuardError
 from ...format.graph import Graph
 from ...paths import contains
 from ..capture.calls import Example, StopExample
-from ..graphs import accepts
+from ..shapes.dynamic import accepts
 
 
 def coverage(

@@ -30,7 +30,7 @@ from ...serving.load.patcher import Patcher
 from ...serving.report import Report
 from ...tracing.errors import forward_line
 from ..capture.calls import Capture, CapturedCall
-from ..graphs import accepts
+from ..shapes.dynamic import accepts
 from ..shapes.strides import in_any_order
 from .attention import kernel_checks, rounding
 from .lora import lora_probes, weak_lora_check

@@ -64,6 +64,7 @@ class Builds:
             stock=options.stock,
             executor=self._build_or_pause,
             account=self.run.account,
+            started=self.run.started,
         )
         return result
 

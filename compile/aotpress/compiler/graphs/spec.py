@@ -1,0 +1,125 @@
+"""All that decides a graph's code, and the key that the graph is cached under."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...config import Axis, Config
+from ...core.calls.call import Call
+from ...core.modules.code import code_digest
+from ...core.modules.structure import Structure
+from ...environment import Environment, library_versions
+from ...format.manifest import digest, sha256
+from ...precision.attention.base import AttentionBackend
+from ..capture.calls import CallGroup, CapturedCall
+from ..capture.summary import TraceSummary
+from ..inductor.generate import MAX_AUTOTUNE, inductor_options
+from ..passes import Passes, require_known, switched_on
+from ..shapes.dynamic import dynamic_dims
+from ..shapes.per_sample import BatchAxis
+
+_LAYERS = ("compiler", "core", "format", "kernels", "lora", "precision", "tracing")
+"""Those of aotpress that a graph's code or its record depends on."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all the graphs of a package are compiled with."""
+
+    environment: Environment
+    passes: Passes
+    options: dict[str, Any]
+    """Inductor's."""
+    max_autotune: bool
+    backend: AttentionBackend | None
+    torch_state: str
+    """What the program and its variables have set in torch, before any compile."""
+
+    @classmethod
+    def of(cls, config: Config, environment: Environment, max_autotune: bool) -> Settings:
+        require_known(config.passes)
+        passes = switched_on(config.passes)
+        backend = config.plan.backend if "quantized_attention" in passes else None
+        # Each compile writes to the metadata.
+        inductor = torch._inductor.config.save_config_portable() | {"aot_inductor.metadata": None}
+        state = repr([sorted(inductor.items()), torch.are_deterministic_algorithms_enabled()])
+        return cls(environment, passes, inductor_options(environment, config), max_autotune, backend, state)
+
+    @property
+    def untuned_options(self) -> dict[str, Any]:
+        """With max_autotune, the tuned graph has to beat one with these."""
+        tuning = MAX_AUTOTUNE if self.max_autotune else ()
+        return {name: each for name, each in self.options.items() if name not in tuning}
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    """A graph for the `unserved` ones among the records, and for as many of the others as come with them."""
+
+    settings: Settings
+    group: CallGroup
+    records: Sequence[CapturedCall]
+    unserved: Sequence[CapturedCall]
+    axes: Mapping[str, Axis]
+    is_auxiliary: bool
+    is_splittable: bool
+    """Whether its module is left to its blocks, unless this graph serves all its sizes."""
+    has_lora: bool
+
+    @property
+    def module(self) -> nn.Module:
+        return self.records[0].module
+
+    @property
+    def backend(self) -> AttentionBackend | None:
+        return None if self.is_auxiliary else self.settings.backend
+
+    @cached_property
+    def structure(self) -> Structure:
+        return Structure(self.module)
+
+    @cached_property
+    def summary(self) -> TraceSummary:
+        return TraceSummary.of(self.module, self.unserved[0].call, self.settings.environment.device)
+
+    @cached_property
+    def batch(self) -> BatchAxis | None:
+        return BatchAxis.of(self.records, self.axes)
+
+    def calls(self, records: Sequence[CapturedCall]) -> list[Call]:
+        """As the native code gets them."""
+        return [self.batch.first_sample(each.call) if self.batch else each.call for each in records]
+
+    @cached_property
+    def key(self) -> str:
+        """Weights' values, module paths and the axes of other modules are not in it."""
+        settings, unread = self.settings, self.group.unread
+        plugins = [*settings.passes.values(), *[type(self.backend)] * bool(self.backend)]
+        parts = {
+            "tools": [_tools(), settings.environment.model_dump(), code_digest(plugins, ())],
+            "settings": [*settings.passes, settings.options, settings.max_autotune, settings.torch_state],
+            "module": [self.structure.digest, self.group.code, repr(self.summary.sharing_key())],
+            "calls": [[_outline(each.call) for each in some] for some in (self.records, self.unserved)],
+            "sizes": [repr(dynamic_dims(self.calls(self.records), self.axes, unread)), repr(self.batch)],
+            "role": [sorted(unread), self.is_auxiliary, self.is_splittable, self.has_lora],
+        }
+        return digest(parts)[:32]
+
+
+def _outline(call: Call) -> list[object]:
+    strides = {path: each.stride() for path, each in call.tensors.items()}
+    return [call.constants, call.tensor_meta(), strides, call.positional, call.size_arguments]
+
+
+@cache
+def _tools() -> list[object]:
+    """By its files and not by its version, since a checkout changes between releases."""
+    files = (file for layer in _LAYERS for file in (Path(__file__).parents[2] / layer).rglob("*.py"))
+    return [sorted(map(sha256, files)), library_versions(["torch", "triton", "torchao", "peft"])]

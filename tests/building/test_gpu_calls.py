@@ -1,0 +1,106 @@
+"""A build that takes several calls of the real ZeroGPU worker."""
+
+import re
+
+import psutil
+import pytest
+from gradio_client import Client
+
+from fakes.zerogpu import PREAMBLE, FakeScheduler
+from processes import app, eventually, printed_json, python
+
+THREE_GRAPHS = """
+extends = "tiny-flux"
+targets = ["transformer.norm_out", "transformer.proj_out", "transformer.time_text_embed.text_embedder"]
+axes = {}
+lora = false
+gpu.seconds = 200
+"""
+ONE_GRAPH_A_CALL = """
+import itertools
+from aotpress.compiler.graphs import progress
+progress.monotonic = itertools.count(step=80).__next__
+"""
+BUILD = """
+import json, sys, time
+from aotpress.building import workers, workflow
+from aotpress.config import read_config
+from aotpress.store import open_store
+
+workers.register_gpu_functions()
+workers.parent.monotonic = lambda: float(sys.argv[3]) * time.monotonic()
+log, stdout, sys.stdout = [], sys.stdout, sys.stderr
+config, store = read_config(sys.argv[1]), open_store(sys.argv[2])
+(result,) = workflow.run([config], store, log.append, executor=workers.run_in_worker, account="free")
+print(json.dumps([result.error, [str(each) for each in log if each.kind in ("done", "info")]]), file=stdout)
+"""
+
+
+@pytest.fixture
+def scheduler():
+    with FakeScheduler() as scheduler:
+        yield scheduler
+
+
+def test_a_free_account_finishes_three_calls_across_a_pause_and_a_restart(hub, scheduler, toolkit, tmp_path):
+    def charge(request):
+        scheduler.accounts["free"].used += 90 * (request.path == "/release")
+
+    def space(disk):
+        variables = {"AOTI_DATASET_REPO": "me/aoti", "AOTPRESS_CACHE": tmp_path / disk}
+        return app(tmp_path, PREAMBLE + ONE_GRAPH_A_CALL, **scheduler.variables, **toolkit, **variables)
+
+    def ask(endpoint, *values, **named):
+        client = Client(server.url, headers={"X-IP-Token": scheduler.token("free")}, verbose=False)
+        return client.predict(*values, **named, api_name=endpoint)
+
+    def state(wanted):
+        return eventually(lambda: (now := ask("/state"))["state"] in (wanted, "done") and now)
+
+    hub.commit("me/aoti", {"_added/three.toml": THREE_GRAPHS.encode()})
+    scheduler.intercept = charge
+    with space("first") as server:
+        ask("/start", ["three"], rebuild=True)
+        paused = state("paused")
+        assert paused["state"] == "paused", paused["log"]
+        eventually(lambda: any(b'"state": "paused"' in each for each in hub.files("me/aoti").values()))
+    done = "Compiled so far: PixArtAlphaTextProjection, AdaLayerNormContinuous. Left: Linear, the gate"
+    assert re.search(f"quota is used up.*{done}", paused["paused_because"])
+    assert not any(path.startswith("three/") for path in hub.files("me/aoti"))
+
+    scheduler.accounts["free"].used = 0
+    with space("second") as server:
+        assert done in state("paused")["paused_because"]
+        ask("/resume")
+        finished = state("done")
+    assert [each["status"] for each in finished["run"]] == ["published"], finished["log"]
+    compiled = re.findall(r"\] compile (\w+):", "\n".join(paused["log"] + finished["log"]))
+    assert compiled == ["PixArtAlphaTextProjection", "AdaLayerNormContinuous", "Linear"]
+    first, second, third = (each.seconds for each in scheduler.calls if each.answer == "approved")
+    assert first == third == 240 > second
+    assert not any(path.startswith("_unfinished/") for path in hub.files("me/aoti"))
+
+
+def built(scheduler, folder, text, clock_speed=1, **variables):
+    (config := folder / "mine.toml").write_text(text)
+    arguments = config, folder / "store", clock_speed
+    process = python("-c", PREAMBLE + BUILD, *arguments, **scheduler.variables, **variables)
+    return printed_json(process)
+
+
+def test_only_the_last_call_of_a_quantised_build_makes_a_sample(scheduler, toolkit, tmp_path):
+    text = re.sub("targets.*", "targets = ['transformer.norm_out']\nquantize = 'int8'", THREE_GRAPHS)
+    text = text.replace("200", "300")
+    error, log = built(scheduler, tmp_path, text, **toolkit)
+    steps = re.findall(r"\] (asking|compile|sample with eager|verify)", "\n".join(log))
+    assert (error, steps) == (None, ["asking", "compile", "asking", "sample with eager", "verify"])
+    assert not list(tmp_path.glob("store/_unfinished/*"))
+
+
+def test_a_call_ends_in_time_and_one_that_achieves_nothing_is_not_repeated(scheduler, toolkit, tmp_path):
+    error, _ = built(scheduler, tmp_path, THREE_GRAPHS.replace("200", "60"), clock_speed=1e9, **toolkit)
+    assert re.match(r"A part of this build takes more than the 160 s.*as a Job", error)
+    assert [each.seconds for each in scheduler.calls] == [90, 180, 240]
+    assert all(each.held is not None for each in scheduler.calls)
+    assert not any(psutil.pid_exists(int(each.query["pid"][0])) for each in scheduler.asked("/allow"))
+    assert not (tmp_path / "store").exists()
