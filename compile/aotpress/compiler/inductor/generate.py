@@ -21,6 +21,7 @@ import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.choices import InductorChoices
+from torch._inductor.codegen import triton as triton_codegen
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
@@ -84,6 +85,7 @@ def generate(
         with (
             _portable(environment),
             descriptors_in_cpp(),
+            _without_comments(),
             V.set_choices_handler(choices),
             commands.postponed(),
         ):
@@ -198,6 +200,11 @@ def without_input_checks() -> AbstractContextManager[Any]:
             write(wrapper)
 
     return mock.patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", written_for_no_input)
+
+
+def _without_comments() -> AbstractContextManager[Any]:
+    """Above each Triton kernel Inductor prints its nodes, with all their symbolic sizes, which is slow."""
+    return mock.patch.object(triton_codegen, "get_kernel_metadata", lambda *_: ("", ""))
 
 
 @contextmanager
