@@ -70,7 +70,7 @@ def test_it_keeps_a_build_that_it_could_not_publish_and_never_replaces_a_better_
     complete = Manifest.model_validate_json(hub.files("me/aoti")[path])
 
     def build_a_part(task, time, log):
-        folder = task.args[-1]
+        folder = task.args[1]
         for name, data in hub.files("me/aoti").items():
             (folder / name.rpartition("/")[2]).write_bytes(data)
         return complete.model_copy(update={"failures": ("Other did not compile.",)})

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import aotpress
 from aotpress.building import workflow
 from aotpress.building.state import state_of
 from aotpress.config import read_config
@@ -14,6 +15,7 @@ from aotpress.store import open_store
 from aotpress.ui.auth.access import Caller
 from aotpress.ui.service import AppService
 from aotpress.ui.web import views
+from fakes import real_models
 from fakes.hub import READER, WRITER
 from fakes.loopback import Reply
 
@@ -79,8 +81,7 @@ def test_one_failure_does_not_stop_the_others_or_leak_the_token(run, config):
 
 
 def test_random_weights_neither_satisfy_nor_replace_real_ones(run, config, tmp_path):
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model" / "model_index.json").write_text("{}")
+    aotpress.from_config("tiny-flux").save_pretrained(tmp_path / "model")
     real = config("model = './model'")
     assert [each.status for each in run(real.randomised(), real, real.randomised())] == [
         "published",
@@ -162,10 +163,10 @@ def test_a_wait_for_a_rate_limit_can_be_cancelled(config, executor, hub, admitte
         if "rate limit" in event.text:
             raise Stop
 
-    hub.commit("me/model", {"model_index.json": b"{}"})
+    real_models.put_on(hub, mine := config("model = 'me/model'"))
     hub.limit_rate(admitted, seconds=300)
     with pytest.raises(Stop):
-        list(workflow.run([config("model = 'me/model'")], open_store(REPO), listen, executor=executor))
+        list(workflow.run([mine], open_store(REPO), listen, executor=executor))
     assert len(hub.requests) <= admitted + 2  # the client asks for a file's size twice
 
 

@@ -27,7 +27,7 @@ HIDDEN_TAB = "() => Object.defineProperty(document, 'visibilityState', {value: '
 
 @pytest.fixture
 def space(hub, browser, toolkit, tmp_path):
-    toml = "extends = 'tiny-flux'\naxes={{}}\nlora=false\ntargets = ['transformer.{}']\ngpu.seconds = 150"
+    toml = "extends = 'tiny-flux'\naxes={{}}\nlora=false\ntargets = ['transformer.{}']\ngpu.seconds = 300"
     hub.commit(
         "team/aoti", {f"_added/{name}.toml": toml.format(each).encode() for name, each in CONFIGS.items()}
     )
@@ -106,7 +106,7 @@ def test_blocked_cookies_the_bare_address_a_free_account_and_the_self_test(hub, 
         page.get_by_role("button", name="Compile & publish").click()
         expect(page.locator("#results .cause")).to_have_count(3)
         expect(page.get_by_role("button", name="Cancel")).to_be_hidden()
-        expect(page.locator("#results .cause").last).to_contain_text("a free account gets 300 s at most")
+        expect(page.locator("#results .cause").last).to_contain_text("a free account gets 240 s at most")
         assert running.scheduler.calls == []
 
         page.get_by_role("button", name="Self-test").click()
