@@ -20,25 +20,21 @@ import sympy
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
 from torch._inductor.async_compile import AsyncCompile
-from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen import triton as triton_codegen
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
-from torch._inductor.dependencies import MemoryDep
 from torch._inductor.package.package import package_aoti
-from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
 from torch.utils import cpp_extension
-from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from ...config import Config, suggestion
 from ...environment import Environment, cuda_home, scratch_prefix
 from ...errors import BuildError, ConfigError
 from . import compatibility
+from .choices import ReductionChoices
 
 MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
-_MAX_PERSISTENT_WIDTH = 4096
 _HUGE_GRAPH = 3000
 """Nodes. The C++ that launches this many is not optimised, to keep its build short."""
 
@@ -77,8 +73,7 @@ def generate(
     scratch, commands = Path(tempfile.mkdtemp(prefix=scratch_prefix(os.getpid()))), _DeferredCommands()
     options = {**options, "aot_inductor.package": True, "aot_inductor.output_path": str(scratch)}
     is_huge = len(exported.graph.nodes) > _HUGE_GRAPH
-    # Persistent reductions have been measured on transformer blocks only.
-    choices = InductorChoices() if is_huge else _PersistentReductionChoices()
+    choices = ReductionChoices(keeps_wide_rows=not is_huge)  # which has been measured on blocks only
     if is_huge:
         options = {"aot_inductor.compile_wrapper_opt_level": "O0", **options}
     try:
@@ -107,22 +102,6 @@ def generate(
     future = pool.submit(finish)
     pool.shutdown(wait=False)
     return future
-
-
-class _PersistentReductionChoices(InductorChoices):
-    """Makes a norm keep its row in registers. By default Inductor reads a row wider than 1024 twice."""
-
-    @staticmethod
-    def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
-        reads = (read for node in features.scheduler_nodes() for read in node.read_writes.reads)
-        return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction) or (
-            features.get_reduction_hint() is ReductionHint.INNER
-            and V.graph.sizevars.statically_known_leq(features.reduction_numel, _MAX_PERSISTENT_WIDTH)
-            # A row that is gathered, and not read straight through, spills and runs 20 times slower.
-            and not any(
-                isinstance(each, MemoryDep) and each.index.has(FloorDiv, ModularIndexing) for each in reads
-            )
-        )
 
 
 class _DeferredCommands:
