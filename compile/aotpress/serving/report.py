@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +15,7 @@ logger = logging.getLogger("aotpress")
 
 _MAX_REASONS = 256
 _MAX_PRINTED = 8
-_SHARED = frozenset(("compiled_calls", "eager_calls", "reasons", "__dict__"))
+_SHARED = frozenset(("compiled_calls", "eager_calls", "reasons", "patched", "unserved", "__dict__"))
 
 _counting = process_lock()
 
@@ -34,24 +36,30 @@ class Report(_WithTally):
     """Calls to patched modules that fell back."""
     reasons: list[str] = field(default_factory=list)
     """Why a package was not used, or a call ran eager, each with its cure."""
+    unserved: list[str] = field(default_factory=list)
+    """Paths of the modules that a package is for, and that do not fit it. They run eager."""
 
     def __post_init__(self) -> None:
         self._tally = Tally()
 
     def __getattribute__(self, name: str) -> Any:
         if name in _SHARED:
-            self._add_those_of_forks()
+            self._refresh()
         return object.__getattribute__(self, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy holds the figures of this moment."""
-        return Report, (list(self.patched), self.compiled_calls, self.eager_calls, list(self.reasons))
+        return Report, tuple(map(copy, vars(self).values()))
 
     def __str__(self) -> str:
         compiled, calls, reasons = self.compiled_calls, self.compiled_calls + self.eager_calls, self.reasons
-        share = f"{compiled} of {calls} calls ran compiled ({100 * compiled // (calls or 1)}%)"
-        share = share if calls else "no call has been counted yet"
-        lines = [f"aotpress: {len(self.patched)} modules are patched, and {share}."]
+        patched = f"{len(self.patched)} modules are patched"
+        share = f"{compiled} of {calls} calls ran compiled"
+        if self.unserved:  # their calls are not counted, so there is no share of the whole
+            patched, share = f"{patched}, {len(self.unserved)} more run eager", f"{share} in the patched ones"
+        else:
+            share += f" ({100 * compiled // (calls or 1)}%)"
+        lines = [f"aotpress: {patched}, and {share if calls else 'no call has been counted yet'}."]
         lines += (f"- {reason}" for reason in reasons[:_MAX_PRINTED])
         if more := len(reasons[_MAX_PRINTED:]):
             lines.append(f"- and {more} more, in `reasons`")
@@ -75,13 +83,35 @@ class Report(_WithTally):
             reasons.append(reason)
         return is_new
 
-    def _add_those_of_forks(self) -> None:
+    def _refresh(self) -> None:
+        """Adds what forks have counted."""
         with _counting:
             compiled, eager, reasons = self._tally.news()
             _fields(self)["compiled_calls"] += compiled
             _fields(self)["eager_calls"] += eager
             for reason in reasons:
                 self._add_reason(reason)
+
+
+class CombinedReport(Report):
+    """The reports of several loads, for the model that they were parts of. Its counts keep running too."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, parts: Sequence[tuple[str, Report]]) -> None:
+        """Each has the prefix that makes its paths those of the model."""
+        super().__init__()
+        self._parts = parts
+
+    def _refresh(self) -> None:
+        parts = self._parts
+        _fields(self).update(
+            patched=[prefix + path for prefix, each in parts for path in each.patched],
+            compiled_calls=sum(each.compiled_calls for _, each in parts),
+            eager_calls=sum(each.eager_calls for _, each in parts),
+            reasons=list(dict.fromkeys(reason for _, each in parts for reason in each.reasons)),
+            unserved=[prefix + path for prefix, each in parts for path in each.unserved],
+        )
 
 
 def _fields(report: Report) -> dict[str, Any]:

@@ -15,8 +15,10 @@ def components(model: Any) -> dict[str, nn.Module]:
         return {"": model}
     parts = getattr(model, "components", None)
     if not isinstance(parts, dict):
+        held = [name for name, each in getattr(model, "__dict__", {}).items() if isinstance(each, nn.Module)]
         raise ConfigError(
-            f"Expected a diffusers pipeline or a torch.nn.Module, not a {type(model).__name__}."
+            f"Expected a diffusers pipeline or a torch.nn.Module, not a {type(model).__name__}",
+            f"Pass its `{'` or `'.join(held)}`." if held else "Pass the pipeline, or its transformer.",
         )
     return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
 

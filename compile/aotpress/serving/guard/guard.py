@@ -83,8 +83,7 @@ class Guard(ForwardWrapper):
             reason = f"{type(self.module).__name__} cannot run compiled: {error}"
         else:
             if self._is_waiting:
-                self._is_waiting = False
-                self.report.patched.append(self.path)
+                self._join()
             self.report.count(is_compiled=True)
             return result
 
@@ -112,8 +111,7 @@ class Guard(ForwardWrapper):
             assign(self)
         vars(self.module)["__getstate__"] = self._state_for_a_copy
         self._is_installed = True
-        if not self._is_waiting:
-            self.report.patched.append(self.path)
+        self._listed_in().append(self.path)
 
     def remove(self) -> None:
         """Where a wrapper keeps it out of reach, it stays and only passes calls on."""
@@ -126,8 +124,16 @@ class Guard(ForwardWrapper):
             del attributes["forward"]
         del attributes["__getstate__"]
         self._is_installed, self._routes, self._snapshots = False, {}, {}
-        if not self._is_waiting:
-            self.report.patched.remove(self.path)
+        self._listed_in().remove(self.path)
+
+    def _listed_in(self) -> list[str]:
+        return self.report.unserved if self._is_waiting else self.report.patched
+
+    def _join(self) -> None:
+        self._is_waiting = False
+        with suppress(ValueError):  # another thread's call was first
+            self.report.unserved.remove(self.path)
+            self.report.patched.append(self.path)
 
     def _state_for_a_copy(self) -> dict[str, Any]:
         """A shallow copy would share this guard, and so run the original's weights in place of its own."""

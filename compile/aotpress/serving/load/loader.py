@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,9 +19,11 @@ from ...hub.links import folder_cure
 from ...store import Listing, Location, PackageId, Store, open_store
 from ..guard.candidate import Fetch
 from ..guard.guard import guard_of
-from ..report import Report
+from ..report import CombinedReport, Report
 from .patcher import Patcher
 from .shortlist import shortlist
+
+_NAME_A_SOURCE = 'Name where the packages are, as in `aotpress.load(pipe, "owner/dataset-repo")`.'
 
 _reports: WeakKeyDictionary[torch.nn.Module, Report] = WeakKeyDictionary()
 
@@ -46,17 +47,24 @@ def load(
 
 
 def report(model: Any) -> Report:
-    """The live report of the last `load` or `optimize_pipeline_` on `model`. Print it for a summary."""
-    modules = named_modules(model).values()
-    reports = (guard.report for guard in map(guard_of, modules) if guard)
-    remembered = (_reports[each] for each in modules if each in _reports)
-    return next(chain(reports, remembered), None) or Report(
-        reasons=["No package is loaded. Call `aotpress.load`."]
-    )
+    """The live report of all that `load` and `optimize_pipeline_` did to `model`. Print it for a summary."""
+    found: dict[int, tuple[str, Report]] = {}
+    for path, module in named_modules(model).items():
+        if guard := guard_of(module):
+            prefix = path.removesuffix(guard.path) if path.endswith(guard.path) else ""
+            found[id(guard.report)] = prefix, guard.report
+        if module in _reports:
+            found.setdefault(id(_reports[module]), ("", _reports[module]))
+    if not found:
+        return Report(reasons=["No package is loaded. Call `aotpress.load`."])
+    parts = list(found.values())
+    return CombinedReport(parts) if parts[1:] else parts[0][1]
 
 
 def remember(model: Any, found: Report) -> Report:
     """So that `report` has it also where nothing was patched."""
+    for module in named_modules(model).values():
+        _reports.pop(module, None)
     _reports.update(dict.fromkeys(components(model).values(), found))
     collect_once()
     return found
@@ -94,7 +102,7 @@ def search(
     try:
         store = open_store(source, token)
         listing = _listing(store, revision, patcher.reasons)
-        found = shortlist(listing, _runnable(listing, name, str(store)), patcher, wanted)
+        found = shortlist(listing, _runnable(listing, name, str(store), patcher), patcher, wanted)
         for manifest in sorted(found, key=lambda each: (each.loss, _shortcomings(each, patcher))):
             patcher.add_package(manifest, _fetcher(listing, manifest))
         if patcher.candidates:
@@ -127,11 +135,13 @@ def _listing(store: Store, revision: str | None, reasons: list[str]) -> Listing:
             raise
         reasons.append(f"{error} Until then, what was downloaded earlier is used.")
     if listing is None:
+        if store.url is None:
+            raise StoreError(f"The folder {store} does not exist", _NAME_A_SOURCE)
         raise StoreError(f"{store} does not exist, or is private. Check the name and the token.")
     return listing
 
 
-def _runnable(listing: Listing, name: str | None, source: str) -> list[PackageId]:
+def _runnable(listing: Listing, name: str | None, source: str, patcher: Patcher) -> list[PackageId]:
     """The packages that this machine can run."""
     # Both devices count, because a model is often moved to the GPU after it is loaded.
     variants = [expected().variant, *([detect("cpu").variant] if torch.cuda.is_available() else [])]
@@ -146,11 +156,19 @@ def _runnable(listing: Listing, name: str | None, source: str) -> list[PackageId
         ]
     runnable = sorted(package for package in named if package[1] in variants)
     if not runnable:
-        raise StoreError(
-            f"No package in {source} is for {variants[0]}. It has: {_listed(named)}. "
-            f"Run `aotpress build {name or 'NAME'}` with this torch on this kind of hardware."
-        )
+        ours = sorted(each for each in named if patcher.modules_for(listing.packages[each]))
+        cause = f"No package in {source} is for {variants[0]}. It has: {_listed(named)}"
+        raise StoreError(cause, _how_to_get(variants[0], ours or sorted(named)))
     return runnable
+
+
+def _how_to_get(variant: str, packages: list[PackageId]) -> str:
+    """`packages` are for other variants."""
+    build = f"Run `aotpress build {packages[0][0]}` with this torch on this kind of hardware"
+    alike = (each for _, each in packages if each.rpartition("-")[2] == variant.rpartition("-")[2])
+    versions = {each.partition("-")[0] for each in alike} - {variant.partition("-")[0]}
+    pins = " or ".join(each.replace("torch", "torch==") for each in sorted(versions))
+    return f"{build}, or pin {pins}." if pins else f"{build}."
 
 
 def _fetcher(listing: Listing, manifest: Manifest) -> Fetch:

@@ -1,0 +1,65 @@
+"""What `load` tells the author of a Space."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+from torch import nn
+
+import aotpress
+import toys
+from aotpress.environment import detect
+
+
+def experts():
+    """The second does not fit the package."""
+    model = nn.ModuleDict({"first": toys.stack(), "second": toys.stack(1)})
+    for block in model.second.blocks:
+        block.activation = nn.SiLU()
+    return model
+
+
+@pytest.mark.parametrize("one_by_one", [True, False])
+def test_an_expert_that_runs_eager_is_counted_and_no_share_is_claimed(toy_store, one_by_one):
+    model = experts()
+    for part in model.values() if one_by_one else [model]:
+        aotpress.load(part, toy_store)
+    report = aotpress.report(model)
+    for expert in model.values():
+        expert(*toys.inputs())
+    assert report.patched == [f"first.blocks.{index}" for index in range(3)]
+    assert report.unserved == [f"second.blocks.{index}" for index in range(3)]
+    summary, reason = str(report).splitlines()
+    assert "3 modules are patched, 3 more run eager, and 3 of 3 calls ran compiled in the patched" in summary
+    assert "not patched" in reason
+    before = copy.deepcopy(report)
+
+    for block in model.second.blocks:
+        block.activation = nn.GELU()
+    model.second(*toys.inputs())
+    assert str(report).startswith("aotpress: 6 modules are patched, and 6 of 6 calls ran compiled (100%).")
+    assert (before.compiled_calls, len(before.unserved)) == (3, 3)
+    aotpress.unload(model)
+    assert report.patched == report.unserved == []
+
+
+def test_a_load_that_failed_is_forgotten_once_another_has_patched_the_model(toy_store, tmp_path):
+    model = nn.ModuleDict({"first": toys.stack()})
+    aotpress.load(model.first, tmp_path / "nowhere")
+    assert aotpress.load(model, toy_store) is aotpress.report(model)
+
+
+def test_a_package_for_another_torch_is_named_with_its_pin(toy_package):
+    folder, _ = toy_package
+    folder.rename(folder.with_name(folder.name.replace(f"torch{detect().torch}", "torch2.7.1")))
+    (reason,) = aotpress.load(toys.stack(), folder.parents[1]).reasons
+    assert "Run `aotpress build toy`" in reason
+    assert reason.endswith("or pin torch==2.7.1.")
+
+
+def test_without_a_source_or_a_model_it_says_what_to_pass(toy_store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (reason,) = aotpress.load(toys.stack()).reasons
+    assert 'aotpress.load(pipe, "owner/dataset-repo")' in reason
+    with pytest.raises(aotpress.ConfigError, match="Pass its `transformer`"):
+        aotpress.load(SimpleNamespace(transformer=toys.stack(), steps=4), toy_store)
