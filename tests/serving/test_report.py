@@ -1,14 +1,19 @@
 """What `load` tells the author of a Space."""
 
 import copy
+import inspect
 from types import SimpleNamespace
 
+import diffusers
 import pytest
+import torch
 from torch import nn
 
 import aotpress
 import toys
 from aotpress.environment import detect
+
+CONTROLNET_SETTINGS = inspect.signature(diffusers.FluxControlNetModel).parameters
 
 
 def experts():
@@ -63,3 +68,24 @@ def test_without_a_source_or_a_model_it_says_what_to_pass(toy_store, tmp_path, m
     assert 'aotpress.load(pipe, "owner/dataset-repo")' in reason
     with pytest.raises(aotpress.ConfigError, match="Pass its `transformer`"):
         aotpress.load(SimpleNamespace(transformer=toys.stack(), steps=4), toy_store)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_controlnet_of_the_packages_blocks_is_patched_or_counted(built, fits):
+    def picture():
+        control = torch.rand(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+        size = {"height": 32, "width": 32, "max_sequence_length": 16, "num_inference_steps": 2}
+        torch.manual_seed(0)
+        return pipe("a", control_image=control, output_type="latent", **size).images
+
+    parts = aotpress.from_config("tiny-flux").components
+    settings = {key: each for key, each in parts["transformer"].config.items() if key in CONTROLNET_SETTINGS}
+    controlnet = diffusers.FluxControlNetModel(**settings | {"num_layers": 1, "num_single_layers": 0}).eval()
+    nn.init.normal_(controlnet.controlnet_blocks[0].weight, std=0.1)
+    if not fits:
+        controlnet.transformer_blocks[0].norm2 = nn.Identity()
+    pipe = diffusers.FluxControlNetPipeline(**parts, controlnet=controlnet.to(toys.DEVICE))
+    eager, report = picture(), aotpress.load(pipe, built("tiny-flux")[0], strict=True)
+    torch.testing.assert_close(picture(), eager, atol=1e-4, rtol=1e-4)
+    assert "controlnet.transformer_blocks.0" in (report.patched if fits else report.unserved)
+    assert (report.compiled_calls, "100%" in str(report)) == (2 * len(report.patched), fits)

@@ -174,7 +174,7 @@ def enforce_bounds(name: str, checks: Iterable[Check], bounds: Gate, log: Log) -
 @contextmanager
 def loaded(model: Any, package: Package, folder: Path, strict: bool) -> Iterator[Report]:
     """`model` running a package that is not published yet."""
-    patcher = Patcher(model)
+    patcher = Patcher(model, serves_siblings=False)
     patcher.add_package(package, folder.joinpath)
     try:
         yield patcher.apply(strict)

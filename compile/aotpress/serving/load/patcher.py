@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...core.calls.call import describe_tensor
-from ...core.modules.components import named_modules
+from ...core.modules.components import components, named_modules
 from ...core.modules.structure import Structure
 from ...core.modules.wrappers import innermost_forwards
 from ...errors import GuardError, LoadError, SetupError, StoreError
@@ -42,7 +42,9 @@ class _Misfit(NamedTuple):
 class Patcher:
     """Collects graphs for a model's modules. The model is untouched until `apply`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, serves_siblings: bool = True) -> None:
+        """A sibling is at a graph's path in another component of the pipeline, as a ControlNet's block is."""
+        self._components = components(model).keys() if serves_siblings else ()
         self.reasons: list[str] = []
         self.candidates: dict[str, list[Candidate]] = defaultdict(list)
         self._modules = named_modules(model)
@@ -57,6 +59,8 @@ class Patcher:
         self._mismatches: dict[str, Callable[[], GuardError]] = {}
         self._misfits: dict[tuple[str, str, bool], _Misfit | None] = {}
         self._rules: Rules = {}
+        self._own: set[str] = set()
+        """The paths that some package is for, siblings apart."""
 
     @property
     def has_found_any(self) -> bool:
@@ -88,10 +92,12 @@ class Patcher:
         misfits: list[tuple[str, Candidate, Callable[[], GuardError]]] = []
         for graph in package.graphs:
             paths, candidate = [], _candidate(graph, fetch, package)
-            for path in self._matching_paths(graph):
+            self._own.update(own := self._matching_paths(graph))
+            for path in (*own, *self._siblings(graph, package)):
+                is_quantized = bool(rules) and path in own  # no build has seen what it would cost a sibling
                 if graph.quantized_attention and path in self.candidates:
                     continue  # another package serves it in a higher precision
-                if misfit := self._misfit(path, graph, package, bool(rules)):
+                if misfit := self._misfit(path, graph, package, is_quantized):
                     explain = partial(_explained, misfit, self.structures(path)[0], graph, fetch)
                     misfits.append((path, candidate, explain))
                 elif not any(_is_equivalent(each, graph, package) for each in self.candidates.get(path, ())):
@@ -137,7 +143,7 @@ class Patcher:
             if path not in self.candidates:
                 mismatches[str(obstacle(self._modules[path]) or explain())].append(path)
         reasons = self.reasons + [f"{_some(paths)} not patched: {why}" for why, paths in mismatches.items()]
-        is_missing = any(not self._is_auxiliary(path) for paths in mismatches.values() for path in paths)
+        is_missing = any(not self._is_optional(path) for paths in mismatches.values() for path in paths)
         if strict and (is_missing or not self.candidates):
             raise LoadError("\n".join(reasons))
 
@@ -152,7 +158,7 @@ class Patcher:
             protect_from_fusing(self._modules.values())
         guards = []
         for path, module in self._modules.items():
-            is_strict = strict and not self._is_auxiliary(path)
+            is_strict = strict and not self._is_optional(path)
             if path in self.candidates:
                 guards.append(guard := Guard(module, path, self.candidates[path], report, is_strict))
                 guard.install()
@@ -162,10 +168,10 @@ class Patcher:
             guard.prepare()
         return report
 
-    def _is_auxiliary(self, path: str) -> bool:
-        """A package may have graphs for it or not, so a strict `load` does not insist on them."""
+    def _is_optional(self, path: str) -> bool:
+        """A package need not serve an auxiliary module or a sibling, so a strict `load` does not insist."""
         candidates = self.candidates.get(path) or self._waiting.get(path) or []
-        return all(each.graph.auxiliary for each in candidates)
+        return path not in self._own or all(each.graph.auxiliary for each in candidates)
 
     def _matching_paths(self, graph: CompiledGraph) -> list[str]:
         """Modules of the graph's class: those at the paths it was built for, or all if none is there."""
@@ -176,6 +182,14 @@ class Patcher:
             for path in same_class
             if any(_prefixes(pattern, with_wildcards(path)) for pattern in patterns)
         ] or same_class
+
+    def _siblings(self, graph: CompiledGraph, package: Package) -> list[str]:
+        built = (with_wildcards(path).partition(".") for path in graph.modules)
+        inner = {rest for component, _, rest in built if rest and component in self._components}
+        alike = (each for each in package.graphs if each.module_class == graph.module_class)
+        own = {path for each in alike for path in self._matching_paths(each)}
+        others = (path for path in self._by_class[graph.module_class] if path not in own)
+        return [path for path in others if with_wildcards(path).partition(".")[2] in inner]
 
     def _misfit(self, path: str, graph: CompiledGraph, package: Package, quantizing: bool) -> _Misfit | None:
         """The guard decides on each call. This only tells whether a module is worth patching."""
