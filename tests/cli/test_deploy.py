@@ -39,6 +39,7 @@ def test_deploy_creates_the_space_and_then_updates_it(hub, call, monkeypatch, tm
     monkeypatch.chdir(CHECKOUT)
     code, out, err = call("deploy", "me/press", "--to", "me/aoti", "--configs", "flux-dev,fibo2")
     assert (code, out.strip()) == (0, f"{hub.url}/spaces/me/press"), err
+    assert f"aotpress @ git+{hub.url}/spaces/me/press" in err
     assert hub.settings == {
         ("me/press", "hardware", None): "zero-a10g",
         ("me/press", "secrets", "HF_TOKEN"): WRITER,
@@ -105,7 +106,9 @@ def test_a_private_repo_is_made_private_and_a_public_one_is_refused(hub):
 
 
 def test_the_wheel_has_the_configs_and_its_loader_is_light(tmp_path, toy_store):
-    subprocess.run([UV, "build", "--quiet", "--wheel", "--out-dir", tmp_path, CHECKOUT], check=True)
+    subprocess.run([UV, "build", "--quiet", "--out-dir", tmp_path, CHECKOUT], check=True)
+    checked = python("-m", "twine", "--no-color", "check", "--strict", *tmp_path.glob("aotpress-*"), **FRESH)
+    assert (checked.returncode, checked.stdout.count("PASSED")) == (0, 2), checked.stdout
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site := tmp_path / "site")
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"aotpress"}

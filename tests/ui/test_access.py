@@ -88,6 +88,7 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
         build(page, "tiny-flux")
         expect(page.locator("#results .skipped")).to_be_visible()
         expect(page.locator("#results").get_by_alt_text("AOTI")).not_to_have_js_property("naturalWidth", 0)
+        expect(page.locator("#results .snippet")).to_contain_text(f"@ git+{hub.url}/spaces/team/press")
         member = Client(server.url, oauth_token="hf_member")
         added = member.predict(model="team/Unannounced", api_name="/add_model")
         assert "unannounced" in [each["name"] for each in added["configs"]]

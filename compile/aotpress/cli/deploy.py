@@ -13,7 +13,7 @@ from ..environment import split_list
 from ..errors import ConfigError
 from ..events import Log, redact
 from ..hub import requests
-from ..hub.links import parse_repo
+from ..hub.links import parse_repo, requirement_for
 from ..store import Store
 from ..store.folder import FolderStore
 
@@ -67,6 +67,7 @@ def deploy(
             call(partial(api.add_space_variable, repo.id, name, value))
     with log.stage("upload the app"):
         call(partial(_upload, api, repo.id, checkout))
+    log.info(f"a Space that loads its packages needs this in requirements.txt: {requirement_for(repo.id)}")
     return f"{api.endpoint}/spaces/{repo.id}"
 
 

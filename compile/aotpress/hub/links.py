@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+from huggingface_hub import constants
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 _SITE = re.compile(r"^(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)")
@@ -51,3 +52,8 @@ def folder_cure(location: object) -> str:
     """A sentence to add to an error, if text that was taken for a repo is also the path of a folder."""
     is_both = not is_folder(location) and os.path.isdir(str(location))  # noqa: PTH112  It never raises.
     return f" For the folder of that name, write ./{location}." if is_both else ""
+
+
+def requirement_for(space: str) -> str:
+    """What installs the aotpress that a Space runs."""
+    return f"aotpress @ git+{constants.ENDPOINT}/spaces/{space}"

@@ -6,13 +6,19 @@ import re
 
 from ...config import model_files
 from ...format.manifest import Manifest
-from ...hub.links import is_folder
+from ...hub.links import is_folder, requirement_for
 from ...precision.presets import split_name
+from ..auth import access
 
 _OWN_PARTS = {"setup", "components", "guided"}
 
 
 def snippet(package: Manifest, address: str) -> str:
+    space = access.space()
+    return (f"# requirements.txt: {requirement_for(space)}\n" if space else "") + _code(package, address)
+
+
+def _code(package: Manifest, address: str) -> str:
     load, settings = f"aotpress.load(pipe, {address!r}, name={package.name!r})", package.config
     if {package.name, split_name(package.name)[0]} & model_files().keys() and "examples" in settings:
         random = ", random_weights=True" if package.weights == "random" and package.model else ""
