@@ -83,7 +83,7 @@ def test_sd3_whose_last_block_differs_with_an_axis_whose_dependent_dims_are_foun
     assert report.compiled_calls == 3
 
 
-def test_dit_which_declares_no_blocks_and_returns_a_dataclass(tmp_path):
+def test_dit_as_a_whole_which_returns_a_dataclass(tmp_path):
     sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "sample_size": 8}
     model = random_module(
         lambda: diffusers.DiTTransformer2DModel(num_layers=1, **sizes), torch.float32, DEVICE
@@ -92,7 +92,7 @@ def test_dit_which_declares_no_blocks_and_returns_a_dataclass(tmp_path):
     def call():
         return randn(1, 4, 8, 8), *torch.randint(1000, (2, 1), device=DEVICE)
 
-    aotpress.publish(model, [lambda: model(*call())], name="dit", to=tmp_path, lora=False)
+    aotpress.publish(model, [lambda: model(*call())], name="dit", to=tmp_path, targets=[""], lora=False)
     with torch.no_grad():
         expected = model(*(fresh := call()))
         precise = accuracy._float64_run(model, Call.bind(inspect.signature(model.forward), fresh, {}))
