@@ -88,3 +88,26 @@ def test_a_fork_finds_no_lock_held_by_another_thread(found):
 
 def test_what_ended_workers_have_unpacked_is_removed_and_what_is_in_use_stays(found):
     assert found["kept"] == [False, False, False, True]
+
+
+def test_a_first_trace_in_which_sympy_makes_the_threads_first_decimal():
+    """That sets a context variable, which the model's code may not do."""
+    script = """
+import inspect, torch
+from aotpress.core.calls.call import Call
+from aotpress.format.operations import TraceOptions
+from aotpress.format.signature import TensorSpec
+from aotpress.tracing.trace import Subject, trace
+
+class Block(torch.nn.Module):
+    def forward(self, x):
+        return x * torch.ones(x.shape[0])
+
+call = Call.bind(inspect.signature((block := Block()).forward), [torch.randn(2)], {})
+tensors = {"x": TensorSpec(dtype="float32", device="cpu", shape=("batch",))}
+signature = call.signature().model_copy(update={"tensors": tensors, "axes": {"batch": (1, 8)}})
+with torch.no_grad():
+    print(trace(Subject(block, call, signature, "cpu"), {"batch": 2}, TraceOptions(), None).failure)
+"""
+    process = python("-c", script, **FRESH)
+    assert process.stdout.split() == ["None"], process.stderr

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -45,6 +46,7 @@ def isolated(options: TraceOptions) -> Iterator[None]:
 @contextmanager
 def leaving_modes_as_they_are(context: Context) -> Iterator[None]:
     """The code may switch these for a while, since they are this thread's own. `context` is a copy."""
+    context.run(decimal.getcontext)  # its first use sets a variable, and sympy uses it for symbolic sizes
     variables, gradients = dict(context), torch.is_grad_enabled()
     casts = {each: _autocast(each) for each in DEVICES}
     try:
