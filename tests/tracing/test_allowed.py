@@ -380,6 +380,17 @@ def test_a_kernel_that_python_has_registered_anew_is_run(toy_store):
     assert (report.compiled_calls, report.eager_calls) == (1, 1)
 
 
+def test_one_that_torch_itself_has_registered_anew_keeps_the_graph(toy_store):
+    """As torch 2.13 does on import."""
+    script = "library = torch.library.Library('aten', 'IMPL'); library.impl('bmm', print, 'CUDA')"
+    report, names = aotpress.load(model := toys.stack(), toy_store), {"torch": torch}
+    with contextlib.ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        exec(compile(script, torch.__file__, "exec"), names)
+        stack.callback(names["library"]._destroy)
+        model.blocks[0](*toys.inputs())
+    assert (report.compiled_calls, report.reasons) == (1, [])
+
+
 def raising(*_):
     raise TimeoutError
 

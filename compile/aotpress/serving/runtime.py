@@ -143,9 +143,8 @@ def _replaced_kernel(_count_of_registrations: int) -> str | None:
     for key in list(torch.library._impls):
         namespace, name, backend = key.split("/")
         if namespace == "aten" and re.match(r"(Autograd)?(CPU|CUDA)|Composite", backend):
-            places = re.findall(
-                r"(?m)^(?!Meta).*registered at (.+):\d+ :: \(none\)", torch._C._dispatch_dump(f"aten::{name}")
-            )
-            if not all(Path(each).is_relative_to(Path(torch.__file__).parent) for each in places):
+            dump = torch._C._dispatch_dump(f"aten::{name}")
+            places = re.findall(rf"(?m)^{backend}(?:\[alias\])?: registered at (.+):\d+ ::", dump)
+            if not (places and Path(places[0]).is_relative_to(Path(torch.__file__).parent)):
                 return f"aten::{name}"
     return None

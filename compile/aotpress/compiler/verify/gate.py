@@ -210,5 +210,5 @@ def _run(alike: Sequence[Probe], package: Package, folder: Path) -> list[Check]:
                     raise GateError(f"it did not run on {probe.label}, so it is not verified")
     except (LoadError, GuardError, GateError) as error:
         kind = GateError if isinstance(error, GateError) else _NotServedError
-        raise kind(f"{name} failed the gate: {error.cause}. Nothing was published.") from error
+        raise kind(f"{name} failed the gate: {error.cause.rstrip('.')}. Nothing was published.") from error
     return checks
