@@ -222,6 +222,6 @@ def test_a_job_installs_all_that_the_build_extra_does():
     building = {
         canonicalize_name(each.name)
         for each in needs
-        if not each.marker or each.marker.evaluate({"extra": "build"})
+        if not each.marker or each.marker.evaluate({"extra": "build", "python_version": "3.12"})
     }
     assert building - set(map(canonicalize_name, LIBRARIES)) == {"torch", "torchvision"}
