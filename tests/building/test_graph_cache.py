@@ -22,6 +22,14 @@ class Compiling(BaseException):
     pass
 
 
+@pytest.fixture(scope="module")
+def toy_store(tmp_path_factory):
+    """Not the shared one, since a key has global settings that other tests leave changed in their worker."""
+    model, store = toys.stack(), tmp_path_factory.mktemp("toy")
+    aotpress.publish(model, toys.examples(model), name="toy", to=store)
+    return store
+
+
 @pytest.fixture(autouse=True)
 def _no_compiles(toy_store, monkeypatch):
     def generate(*_):
