@@ -35,7 +35,7 @@ def _no_compiles(toy_store, monkeypatch):
     def generate(*_):
         raise Compiling
 
-    monkeypatch.setattr(compiler, "generate", generate)
+    monkeypatch.setattr(compiler.Generator, "generate", generate)
 
 
 def publish(store, model=None, examples=toys.examples, **options):

@@ -325,7 +325,9 @@ class Benchmark:
         path, module = next(iter(self._targets.items()))
         if not ((guard := guard_of(module)) and guard.candidates):
             return None
-        return measures.guard_microseconds(guard, capture({path: module}, [self.step]).records[0].call)
+        return measures.guard_microseconds(
+            guard, capture({path: module}, [self.step]).records[0].restored().call
+        )
 
 
 def _matmul_dtypes(weights: Originals) -> dict[nn.Linear, str]:

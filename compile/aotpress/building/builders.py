@@ -45,10 +45,10 @@ class ConfigBuilder:
         earlier = all_variants(config.name, cache.listing)
         time = estimate(config, build_key, earlier)
         machine = Machine.here(expected(), config.gpu.size, self.account)
-        source = preflight.checked_source(config, build_key, machine, time, log)
+        source, weights = preflight.checked_source(config, build_key, machine, time, log)
         current = (each for each in earlier if not (self.force or staleness_here(each, build_key)))
         published = frozenset(each.environment.variant for each in current)
-        return BuildRequest(source, build_key, folder, cache, time, self.account, published)
+        return BuildRequest(source, build_key, folder, weights, cache, time, self.account, published)
 
     def build(self, request: BuildRequest, log: Log) -> BuildOutcome:
         from .run_build import run_build  # takes seconds, which a skip does not need

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,10 +13,11 @@ from typing import Any
 from ..compiler.capture.calls import Capture, capture
 from ..compiler.capture.targets import find, find_auxiliary, lora_targets, targets_of
 from ..compiler.graphs.compiler import Compiler
+from ..compiler.graphs.generator import Generator
+from ..compiler.graphs.pool_size import PoolSize
 from ..compiler.graphs.progress import Interrupted, ProgressTracker
 from ..compiler.graphs.spec import Settings
-from ..compiler.inductor.generate import start_workers
-from ..compiler.quantize import quantized
+from ..compiler.quantize import quantized, unquantized_among
 from ..compiler.shapes.dynamic import declared_dims, declared_integers
 from ..compiler.stock_format import StockFormat
 from ..compiler.verify.coverage import coverage
@@ -34,7 +36,14 @@ from ..serving.load.loader import unpatched
 from ..sources.base import Workload
 from ..store.graphs import GraphCache
 from ..version import __version__
-from .parts import compile_in_parts
+from .parts import compile_in_parts, roles_of
+
+_SLOW_IMPORTS = (
+    "torchao",
+    "diffusers.models.modeling_utils",
+    "diffusers.loaders.peft",
+    "transformers.modeling_utils",
+)
 
 
 def build(
@@ -47,11 +56,53 @@ def build(
     log: Log,
 ) -> Manifest:
     """Capture, compile and verify. The model is left as it was."""
-    settings = Settings.of(config, environment, build_key.max_autotune)
-    compiler = Compiler(folder, settings, cache, ProgressTracker(), log)
-    with compiling(workload, config, build_key, compiler, log, restore=True) as compilation:
+    with (
+        open_compiler(config, build_key, environment, folder, cache, ProgressTracker(), log) as compiler,
+        compiling(workload, config, build_key, compiler, log, restore=True) as compilation,
+    ):
         package = compilation.finish()
     return make_manifest(package, config, build_key)
+
+
+@contextmanager
+def open_compiler(
+    config: Config,
+    build_key: BuildKey,
+    environment: Environment,
+    folder: Path,
+    cache: GraphCache,
+    progress: ProgressTracker,
+    log: Log,
+    weights: float = 0,
+) -> Iterator[Compiler]:
+    """`weights` are the bytes of a model that is still to be loaded. The pool starts meanwhile."""
+    config.plan.require_support(environment)
+    settings, size = (
+        Settings.of(config, environment, build_key.max_autotune),
+        PoolSize.here(environment, weights),
+    )
+    libraries = [name for name in _SLOW_IMPORTS if name in sys.modules]
+    if size.processes:
+        log.info(f"{size.processes} processes compile graphs side by side")
+    with (
+        closing(Generator(environment, size, libraries, log)) as generator,
+        closing(Compiler(folder, settings, generator, cache, progress, log)) as compiler,
+    ):
+        yield compiler
+
+
+def submit_unquantized(workload: Workload, config: Config, compiler: Compiler, log: Log) -> Capture | None:
+    """Captures the modules that stay as they are, so that they compile while the eager sample is made."""
+    model, targets = workload.model, targets_of(workload.model, config)
+    modules = unquantized_among(targets | find_auxiliary(model, config), model, config)
+    if not (modules and compiler.generator.pool):
+        return None
+    lora = lora_targets(model, targets, config.lora, Log(log.name, lambda _: None))
+    with unpatched(model), lora_removed(*targets.values()), frozen():
+        with log.stage("capture what is not quantised" if config.quantize else "capture"):
+            found = capture(modules, workload.examples(1))
+        compiler.submit(found, roles_of(workload, config, found, lora))
+    return found
 
 
 @contextmanager
@@ -63,17 +114,14 @@ def compiling(
     log: Log,
     *,
     restore: bool,
+    known: Capture | None = None,
 ) -> Iterator[Compilation]:
     """Inside, the GPU is free and the C++ compiler is running, until the compilation's `finish`.
 
-    With `restore`, a model that the config quantises gets its own weights back at the end.
+    With `restore`, a model that the config quantises gets its own weights back at the end. `known` is what
+    `submit_unquantized` has captured.
     """
     settings, environment = compiler.settings, compiler.settings.environment
-    config.plan.require_support(environment)
-    start_workers(environment)
-    if build_key.stock_format and config.auxiliary:
-        log.info("the stock format has no place for `auxiliary` modules, so they are left out")
-        config = config.model_copy(update={"auxiliary": ()})
     model, targets = workload.model, targets_of(workload.model, config)
     lora = lora_targets(model, targets, config.lora, log)
     stock = StockFormat(model, workload.examples, settings.passes, settings.options, config.gate, log)
@@ -85,14 +133,11 @@ def compiling(
         frozen(),
     ):
         with log.stage("capture"):
-            check(traced := capture_calls(workload, config, seed=1))
-        try:
-            traced, parts, splits = compile_in_parts(compiler, workload, config, traced, lora, check, log)
-            if compiler.progress.compiles_only:
-                raise Interrupted
-        except Interrupted:
-            compiler.wait()
-            raise
+            check(traced := capture_calls(workload, config, seed=1, known=known))
+        traced, parts, splits = compile_in_parts(compiler, workload, config, traced, lora, check, log)
+        if compiler.progress.compiles_only:
+            raise Interrupted
+        compiler.generator.close_pool()
         with log.stage("capture fresh inputs"):
             served = {path: each for path, each in named_modules(model).items() if path in compiler.paths}
             fresh = capture(
@@ -183,10 +228,13 @@ class Compilation:
         return coverage(modules, targets, graphs, workload.examples(1)[0], workload.may_be_interrupted)
 
 
-def capture_calls(workload: Workload, config: Config, seed: int) -> Capture:
+def capture_calls(workload: Workload, config: Config, seed: int, known: Capture | None = None) -> Capture:
     """The calls that the examples make to the config's targets."""
     targets = targets_of(workload.model, config) | find_auxiliary(workload.model, config)
-    found = capture(targets, workload.examples(seed))
+    missing = {path: each for path, each in targets.items() if not (known and path in known.paths)}
+    found = known or capture(missing, workload.examples(seed))
+    if known and missing:
+        found.absorb(capture(missing, workload.examples(seed)))
     if not found.groups and not found.unsupported:
         raise BuildError(
             "The examples never call a target. Check `targets`, and that each example runs the model."

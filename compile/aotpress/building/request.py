@@ -34,6 +34,7 @@ class BuildRequest:
     build_key: BuildKey
     folder: Path
     """It is empty, and gets the package's files."""
+    weight_bytes: float
     cache: GraphCache
     time: Estimate
     """Of the whole build."""

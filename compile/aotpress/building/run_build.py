@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 
-from ..compiler.graphs.compiler import Compiler
+import torch
+
 from ..compiler.graphs.progress import ProgressTracker
-from ..compiler.graphs.spec import Settings
+from ..config import Config
 from ..environment import detect, on_zerogpu
 from ..events import Log
+from ..format.manifest import BuildKey
 from . import rebuild
-from .package import compiling, make_manifest
+from .package import compiling, make_manifest, open_compiler, submit_unquantized
 from .request import AlreadyPublished, BuildOutcome, BuildRequest
 from .samples import compared_samples, eager_sample
 
@@ -25,17 +27,21 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
     began, call = time.perf_counter(), request.call
     progress = ProgressTracker(call.seconds, call.progress_file, call.compiles_only)
     log.info(f"building {environment.variant} on {environment.hardware}")
-    with log.stage(f"load {build_key.weights} weights"):
-        workload = source.load(environment.device, log.progress)
-    settings = Settings.of(config, environment, build_key.max_autotune)
-    compiler = Compiler(folder, settings, request.cache, progress, log)
-    samples_first = config.quantize and not call.compiles_only  # while it has its own weights
-    eager = eager_sample(workload, log) if samples_first else None
-    with compiling(workload, config, build_key, compiler, log, restore=False) as compilation:
-        if not config.quantize:  # while the C++ builds
-            eager = eager_sample(workload, log)
-        package = compilation.finish()
-    del compilation, compiler  # they hold the captured calls and some unquantised weights
+    built = _for_the_format(config, build_key, log)
+    with open_compiler(
+        config, build_key, environment, folder, request.cache, progress, log, request.weight_bytes
+    ) as compiler:
+        with log.stage(f"load {build_key.weights} weights"):
+            workload = source.load(environment.device, log.progress)
+        # A quantised model makes it while it has its own weights, and any other while its graphs build.
+        samples_first = (config.quantize or compiler.generator.pool) and not call.compiles_only
+        known = submit_unquantized(workload, built, compiler, log) if samples_first else None
+        eager = eager_sample(workload, log) if samples_first else None
+        with compiling(workload, built, build_key, compiler, log, restore=False, known=known) as compilation:
+            if not samples_first:
+                eager = eager_sample(workload, log)
+            package = compilation.finish()
+    del compilation, compiler, known  # they hold the captured calls and some unquantised weights
     samples = compared_samples(workload, eager, package, config.gate, folder, log)
 
     rebuild.write_files(config, folder)
@@ -46,6 +52,14 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
         model_commit=source.commit,
         samples=samples,
         gpu_seconds=round(call.earlier_seconds + time.perf_counter() - began, 1),
+        peak_gb=round(torch.cuda.max_memory_allocated() / 1e9, 1) if environment.cuda else None,
         gpu_size=request.time.size if on_zerogpu() else None,
         command=rebuild.command(config, build_key),
     )
+
+
+def _for_the_format(config: Config, build_key: BuildKey, log: Log) -> Config:
+    if not (build_key.stock_format and config.auxiliary):
+        return config
+    log.info("the stock format has no place for `auxiliary` modules, so they are left out")
+    return config.model_copy(update={"auxiliary": ()})

@@ -14,7 +14,7 @@ from ..core.modules.components import named_modules
 from ..errors import ConfigError
 from ..paths import with_wildcards
 from ..precision.apply import Originals, quantize, require_weights, scheme_of, swap
-from ..precision.schemes import Rules
+from ..precision.schemes import NONE, Rules
 from .capture.targets import find, targets_of
 
 
@@ -41,6 +41,16 @@ def quantized(model: Any, config: Config, restore: bool) -> Iterator[Quantized]:
     finally:
         if restore:
             swap(originals)
+
+
+def unquantized_among(some: Mapping[str, nn.Module], model: Any, config: Config) -> dict[str, nn.Module]:
+    """Those that have no layer which the config quantises."""
+    rules = quantization_rules(config, named_modules(model), targets_of(model, config))
+    return {
+        path: module
+        for path, module in some.items()
+        if all(scheme_of(inner, rules) == NONE for inner, _ in module.named_modules(prefix=path))
+    }
 
 
 def quantization_rules(

@@ -72,7 +72,7 @@ class StockFormat:
         for record in traced.records:
             bindings, name = Structure(record.module).bindings, type(record.module).__name__
             with torch.no_grad():
-                is_stateful = type(record.call.run(original_forward(record.module))) is Stateful
+                is_stateful = type(record.restored().call.run(original_forward(record.module))) is Stateful
             if is_stateful or any(map(is_plain_class, record.call.classes)):
                 raise _refusal(f"{name} carries state in an argument, which it would not assign")
             saved = set(map(id, record.module.state_dict(keep_vars=True).values()))
@@ -116,16 +116,17 @@ class StockFormat:
         }
         with preferring(graph.attention):
             options = {**self.inductor_options, **_UNBOUND}
-            compile_bound(
-                module, (args, kwargs), dims, self.passes, file, package.environment, options
-            ).result()
+            build = compile_bound(
+                module, (args, kwargs), dims, self.passes, file.parents[1], package.environment, options
+            )
+        build.run().rename(file)
 
         load, checks = partial(_stock_forwards, file.parents[1], self.inductor_options), []
         modules = named_modules(self.model)
         try:
             checks += self._in_place(load({path: modules[path] for path in graph.modules}))
             for probe in probes(graph, records):
-                path, module, call = probe.record.path, probe.record.module, probe.record.call
+                path, module, call = probe.source.path, probe.source.module, probe.call()
                 with probe.weights():
                     _, forward = load({path: module})[path]
                     checks += compare(

@@ -165,6 +165,8 @@ class Axis(_Table):
     """The only ones that have it, for dims whose names other targets use too."""
     per_sample: bool = False
     """For a batch axis: the graph is built for one sample, and called once for each."""
+    max_product: dict[str, PositiveInt] = {}
+    """By the name of another axis, the most that the two sizes may be when multiplied, as for an area."""
     optional: bool = False
     """It is no error if no call has it, as when a config that extends this one has other targets."""
 
@@ -326,6 +328,21 @@ class Config(_ModelTable):
         for targets in batches.values():
             if len(names := [name for name, each in batches.items() if each == targets]) > 1:
                 raise ValueError(f"{' and '.join(names)} have `per_sample`. Keep it on the batch axis alone.")
+        return axes
+
+    @field_validator("axes")
+    @classmethod
+    def _multiplies_known_axes(cls, axes: dict[str, Axis]) -> dict[str, Axis]:
+        for name, axis in axes.items():
+            for other, most in axis.max_product.items():
+                if other == name or other not in axes:
+                    cure = suggestion(other, axes.keys() - {name})
+                    raise ValueError(f"`max_product` of {name} names no other axis with `{other}`. {cure}")
+                (low, high), (its_low, its_high) = axis.range, axes[other].range
+                if most < (least := max(low * its_high, high * its_low)):
+                    raise ValueError(
+                        f"`max_product` of {name} cuts off the end of a range. Write {least} or more."
+                    )
         return axes
 
     @field_validator("precisions")

@@ -59,12 +59,13 @@ def compare(
     share just as eager's does, and have its strides. At those indices, its dims may lie in another order.
     """
     with torch.no_grad(), without_tf32():
+        # First, since it takes the most memory.
+        precise = in_float32(module, call) if _is_in_half(module, call) else {}
         with rounding():
             layout, eager = split_output((theirs := call.mapped(torch.clone)).run(original_forward(module)))
         actual_layout, actual = split_output((ours := call.mapped(torch.clone)).run(compiled))
         if actual_layout != layout:
             raise GateError(f"{probe}: the graph's result is not laid out like eager's")
-        precise = in_float32(module, call) if _is_in_half(module, call) else {}
         in_float64 = cache(partial(_float64_run, module, call))
 
         def judged(path: str, tensor: Tensor) -> Check:
@@ -145,7 +146,7 @@ def _float64_run(module: nn.Module, call: Call) -> dict[str, Tensor]:
 
 def _widened_run(module: nn.Module, call: Call, dtype: torch.dtype) -> dict[str, Tensor]:
     mode = _Widening(_WIDER[dtype])
-    widened = call.mapped(lambda tensor: mode.widened(tensor).clone())
+    widened = call.mapped(lambda tensor: tensor.to(mode.widened(tensor.dtype), copy=True))
     with autocast(dict.fromkeys(DEVICES)), mode:
         return split_output(widened.without_autocast().run(original_forward(module)))[1]
 
@@ -187,7 +188,7 @@ def _measure(
     probe: str, path: str, call: Call, actual: Tensor, eager: Tensor, precise: Tensor | None
 ) -> Check:
     reference = eager if precise is None else precise
-    size = _norm(reference)
+    size = _norm(reference := _wide(reference))
     # A residual stream passes most of its input through, which makes any error look small beside it.
     streams = (
         each for each in call.tensors.values() if (each.shape, each.device) == (eager.shape, eager.device)

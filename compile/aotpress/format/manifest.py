@@ -138,6 +138,8 @@ class Manifest(VerifiedPackage, BuildKey):
     samples: Samples | None = None
     gpu_seconds: float | None = None
     """How long the build held the GPU."""
+    peak_gb: float | None = None
+    """The most GPU memory that its tensors took."""
     gpu_size: str | None = None
     """The size of ZeroGPU that it held. None elsewhere."""
     command: str | None = None

@@ -68,6 +68,14 @@ class GraphCache:
     def cold(cls) -> GraphCache:
         return cls(since=datetime.now(timezone.utc))
 
+    def has(self, key: str) -> bool:
+        """By its record. `take` may still find its binaries damaged."""
+        for store, fetch in self._places(key):
+            with suppress(StoreError, OSError), requests.on_rate_limit(None):
+                if self._is_usable(_read(key, store, fetch)):
+                    return True
+        return False
+
     def take(
         self, key: str, name: str, modules: tuple[str, ...], folder: Path, log: Log
     ) -> CachedGraph | None:
@@ -75,8 +83,7 @@ class GraphCache:
         for store, fetch in self._places(key):
             try:
                 with requests.on_rate_limit(None):  # the GPU is waiting
-                    found = _read(key, store, fetch)
-                    if (self.since and found.created < self.since) or symbols.shortfall(found.graph.needs):
+                    if not self._is_usable(found := _read(key, store, fetch)):
                         continue
                     files = _files(found, ours := found.renamed(name, modules), fetch)
             except (StoreError, OSError) as error:
@@ -119,7 +126,11 @@ class GraphCache:
                 files |= _stored(entry, _folder().joinpath, self.store)
             self.store.create()
             folder = unfinished_folder(name, variant)
-            self.store.amend({f"{folder}/{file}": each for file, each in files.items()})
+            if not self.store.amend({f"{folder}/{file}": each for file, each in files.items()}):
+                raise StoreError(f"{self.store} is gone.")
+
+    def _is_usable(self, entry: CachedGraph) -> bool:
+        return not ((self.since and entry.created < self.since) or symbols.shortfall(entry.graph.needs))
 
     def _places(self, key: str) -> Iterator[tuple[Store, _Fetch]]:
         file = f"{key}{_SUFFIX}"

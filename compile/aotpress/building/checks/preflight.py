@@ -125,8 +125,8 @@ def measure(config: Config, log: Log) -> Requirements:
 
 def checked_source(
     config: Config, build_key: BuildKey, machine: Machine, time: Estimate, log: Log
-) -> ModelSource:
-    """The config's model, downloaded to this machine once all has been found to fit."""
+) -> tuple[ModelSource, int]:
+    """The config's model, downloaded to this machine once all has been found to fit, and its bytes."""
     from ... import sources
     from .paths import require_paths
 
@@ -135,9 +135,9 @@ def checked_source(
     require_paths(config, source)
     if downloader.size:
         machine = replace(machine, disk=downloader.capacity())
-    _room(config, machine, Requirements(config.dtype, source.weight_bytes(), downloader.size))
+    _room(config, machine, Requirements(config.dtype, weights := source.weight_bytes(), downloader.size))
     downloader.finish()
-    return source
+    return source, weights
 
 
 def _options(config: Config, build_key: BuildKey) -> None:

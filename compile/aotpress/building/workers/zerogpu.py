@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import gradio
@@ -14,6 +13,7 @@ import spaces
 import torch
 
 from ...errors import BuildError, GpuRefusedError, TokenExpiredError, TooLongError
+from ...machine import end_processes
 from ..checks.estimate import NO_TOKEN_CURE
 from .messages import Failed, Finished, Message, Started, Task, stream
 
@@ -118,11 +118,7 @@ def _explained(error: gradio.Error) -> BuildError:
 
 def _end(pid: int) -> None:
     """With the compilers that it has started."""
-    with suppress(psutil.Error):
-        worker = psutil.Process(pid)
-        for process in (worker, *worker.children(recursive=True)):
-            with suppress(psutil.Error):
-                process.kill()
+    end_processes(pid)
     deadline = time.monotonic() + 10
     while psutil.pid_exists(pid) and time.monotonic() < deadline:  # `spaces` reaps it, so we must not
         time.sleep(0.02)

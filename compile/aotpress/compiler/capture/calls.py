@@ -17,6 +17,7 @@ from ...core.calls.outputs import split_output
 from ...core.modules.forward import ForwardWrapper, forwards_replaced, original_forward
 from ...core.modules.structure import Structure
 from ...errors import GuardError
+from ..placeholders import Placeholders
 
 Example = Callable[[], object]
 _MAX_ROUTED = 16
@@ -25,7 +26,7 @@ _MAX_ROUTED = 16
 
 @dataclass(frozen=True)
 class CapturedCall:
-    """One call that a module received, with its own copy of the tensors."""
+    """One call that a module received. In a `Capture` it has placeholders, and `restored` has the values."""
 
     path: str
     module: nn.Module
@@ -34,6 +35,8 @@ class CapturedCall:
     """What it returned then. The state that it assigned is not kept, since that may be gigabytes."""
     example: int = 0
     """The index of the example that made it."""
+    values: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """For each placeholder, its values in the host's memory."""
 
     @property
     def shapes(self) -> Hashable:
@@ -47,6 +50,25 @@ class CapturedCall:
 
     def with_size_arguments(self, paths: Collection[str]) -> CapturedCall:
         return replace(self, call=self.call.with_size_arguments(paths))
+
+    def offloaded(self, placeholders: Placeholders) -> CapturedCall:
+        values = {}
+
+        def offload(tensor: Tensor) -> Tensor:
+            values[placeholder := placeholders.like(tensor)] = tensor.cpu()
+            return placeholder
+
+        return replace(self._mapped(offload), values=values)
+
+    def restored(self) -> CapturedCall:
+        def restore(tensor: Tensor) -> Tensor:
+            return self.values.get(tensor, tensor).to(tensor.device)
+
+        return replace(self._mapped(restore), values={})
+
+    def _mapped(self, function: Callable[[Tensor], Tensor]) -> CapturedCall:
+        outputs = {path: function(each) for path, each in self.outputs.items()}
+        return replace(self, call=self.call.mapped(function), outputs=outputs)
 
 
 @dataclass
@@ -122,7 +144,18 @@ class Capture:
         """`other` is of the same examples, and of other modules."""
         for key, group in other.groups.items():
             self.groups.setdefault(key, group).absorb(group)
+        self.unsupported |= other.unsupported
         self.seen = [ours | theirs for ours, theirs in zip(self.seen, other.seen, strict=True)]
+
+    def offload(self, placeholders: Placeholders) -> None:
+        """Frees the GPU of the calls that are still there. A video VAE's take gigabytes each."""
+        done: dict[int, CapturedCall] = {}
+        for records in (each for group in self.groups.values() for each in (group.first, group.last)):
+            for shapes, record in records.items():
+                if not record.values:
+                    done[id(record)] = records[shapes] = done.get(id(record)) or record.offloaded(
+                        placeholders
+                    )
 
     def without(self, paths: Collection[str]) -> Capture:
         """Without the groups that have only these modules."""
@@ -151,7 +184,7 @@ def capture(
 
     `parts` are those of the targets that stand in for a module around them.
     """
-    found = Capture()
+    found, placeholders = Capture(), Placeholders()
     forwards = {
         module: _CapturingForward(module, path, found, path in parts) for path, module in targets.items()
     }
@@ -161,6 +194,7 @@ def capture(
             found.awaited = like.seen[index] if like else None
             with suppress(StopExample):
                 example()
+            found.offload(placeholders)
     # Modules that short runs never reach, such as a second expert, share the graphs of identical ones.
     called = found.paths
     for path, forward in zip(targets, forwards.values(), strict=True):

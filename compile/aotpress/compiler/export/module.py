@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -34,10 +33,12 @@ from ...tracing.errors import explained, located
 from ...tracing.operations.sizes import spelt_out, written
 from ...tracing.weights import Weights
 from ..capture.summary import TraceSummary
+from ..inductor.cpp_build import CppBuild
 from ..inductor.generate import generate, without_input_checks
 from ..passes import Passes, applicable
 from ..passes.base import PassContext
 from ..passes.manager import PassManager
+from ..placeholders import Placeholders
 from ..shapes.dynamic import AxisError, DimRef, DynamicDim
 from . import workarounds
 from .substitution import Substitution, scalars_substituted
@@ -78,10 +79,6 @@ class ExportedModule:
         self.weights = summary.weights()
         self.scalar_inputs = summary.scalar_inputs
         self.custom_operations = tuple(sorted(summary.trace.custom_operations))
-        self.has_layers = bool(summary.layers) and type(module) is not nn.Linear
-        self.with_lora = lambda: ExportedModule(
-            module, call, dims, passes, replace(context, has_lora=True), unread
-        )
         self.checks_values = environment.device == "cpu"
         self.call = call
         self._unread = unread
@@ -122,10 +119,13 @@ class ExportedModule:
             flag = [torch.ones((), dtype=torch.bool, device="cpu")] if self.checks_values else []
             return *tensors.values(), *flag
 
-        inputs = _separate([*used.tensors.values(), *(call.tensors[path] for path in paths)])
+        # Each with a storage of its own: tracing wires two inputs that share one into one.
+        examples = [*used.tensors.values(), *(call.tensors[path] for path in paths)]
+        placeholders = Placeholders(examples)
+        inputs = [placeholders.like(each, torch.contiguous_format) for each in examples]
         count, autograd = len(used.tensors), summary.trace.options.autograd
         for index in map(paths.index, self.channels_last):
-            inputs[count + index] = _channels_last(inputs[count + index])
+            inputs[count + index] = placeholders.like(inputs[count + index], torch.channels_last_3d)
         device = next((each.device for each in inputs if not each.is_cpu), "cpu")
         scalar_inputs = [
             torch.full((), each, dtype=torch.float32, device=device) for each in self.scalar_inputs
@@ -163,8 +163,7 @@ class ExportedModule:
         self._fakes = dict(zip(paths, fakes[first : first + len(paths)], strict=True))
         self._shape_env: ShapeEnv = fakes[0].fake_mode.shape_env
 
-    def compile(self, file: Path, options: Mapping[str, Any]) -> Future[None]:
-        """Returns when the GPU's part is done."""
+    def compile(self, folder: Path, options: Mapping[str, Any]) -> CppBuild:
         self._bound_sizes()
         for name in (name for name, count in self.matches.items() if count):
             options = {**self._passes[name].inductor_options, **options}
@@ -172,7 +171,7 @@ class ExportedModule:
             workarounds.require_cpu_dtypes(self._exported.graph)
         workarounds.forget_fake_results(self._shape_env)
         with _tracing(), without_input_checks():
-            return generate(self._exported, file, self._environment, options)
+            return generate(self._exported, folder, self._environment, options)
 
     def signature(self) -> Signature:
         """The calls that the graph is right for. Compiling may assume more about them, so ask afterwards."""
@@ -281,10 +280,10 @@ def compile_bound(
     arguments: tuple[tuple[Any, ...], dict[str, Any]],
     dims: Mapping[Tensor, Sequence[int]],
     passes: Passes,
-    file: Path,
+    folder: Path,
     environment: Environment,
     options: Mapping[str, Any],
-) -> Future[None]:
+) -> CppBuild:
     """The usual export, whose graph names its weights and takes the call as it is spelt. `dims` vary."""
     forward = original_forward(module)
 
@@ -304,7 +303,7 @@ def compile_bound(
                 f"{type(module).__name__} makes a constant tensor as it runs. That is in no state dict, so "
                 "the stock loader would leave it unset. Leave out the stock format, and use `aotpress.load`."
             )
-        return generate(exported, file, environment, options)
+        return generate(exported, folder, environment, options)
 
 
 class _Function(nn.Module):
@@ -344,25 +343,6 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(
         memory_format=torch.channels_last_3d if tensor.ndim == 5 else torch.contiguous_format
     )
-
-
-def _separate(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Contiguous, and each with memory of its own: tracing wires two inputs that share it into one."""
-    seen: set[int] = set()
-    separate = []
-    for tensor in map(Tensor.detach, tensors):
-        address = tensor.untyped_storage().data_ptr()
-        fresh = torch.empty(tensor.shape, device="meta")
-        if (
-            address in seen
-            or tensor.storage_offset()
-            or tensor.stride() != fresh.stride()
-            or tensor.is_inference()
-        ):
-            tensor = torch.empty_like(fresh, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-        seen.add(address)
-        separate.append(tensor)
-    return separate
 
 
 @contextmanager

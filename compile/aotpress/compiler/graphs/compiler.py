@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,15 +20,14 @@ from ...format.graph import CompiledGraph, ExportedGraph, graph_stem
 from ...paths import contains
 from ...store.graphs import CachedGraph, GraphCache
 from ...tracing.errors import PLAIN_TORCH, forward_line, has_line, located
-from ..attention import AttentionChooser
-from ..capture.calls import CallGroup, Capture
+from ..capture.calls import CallGroup, Capture, CapturedCall
 from ..capture.purity import require_pure
 from ..capture.sharing import joined
 from ..capture.summary import TraceSummary
 from ..shapes.dynamic import AxisError, accepts, out_of_range
 from ..shapes.size_arguments import with_size_arguments
 from ..shapes.strides import with_strides
-from .generator import GeneratedGraph, generate
+from .generator import GeneratedGraph, Generator
 from .progress import ProgressTracker
 from .spec import GraphSpec, Settings
 
@@ -60,6 +59,18 @@ class Uncompiled:
         return cls(tuple(paths), redact(message))
 
 
+@dataclass(frozen=True)
+class Roles:
+    """What the config says about the modules of a capture."""
+
+    axes_of: Callable[[CallGroup], Mapping[str, Axis]]
+    lora: Collection[str]
+    """These targets, and their parts, also get a form that takes LoRAs."""
+    auxiliary: Collection[str] = ()
+    splittable: Collection[str] = ()
+    """Such a module is left to its blocks, unless one graph serves all its sizes."""
+
+
 class Compiler:
     """Writes the graphs of one package into its folder. A group that fails does not stop the others."""
 
@@ -67,16 +78,17 @@ class Compiler:
         self,
         folder: Path,
         settings: Settings,
+        generator: Generator,
         cache: GraphCache,
         progress: ProgressTracker,
         log: Log,
     ) -> None:
         self.folder = folder
         self.settings = settings
+        self.generator = generator
         self.progress = progress
         self.failures: list[str] = []
         self._pending: dict[str, _PendingGraph] = {}
-        self._chooser = AttentionChooser(settings.environment, log)
         self._threads = ThreadPoolExecutor()
         self._cache = cache
         self._log = log
@@ -96,56 +108,43 @@ class Compiler:
         if not self._pending:
             raise self._nothing_compiled()
 
-    def start(
-        self,
-        capture: Capture,
-        modules: Mapping[str, nn.Module],
-        axes_of: Callable[[CallGroup], Mapping[str, Axis]],
-        lora: Collection[str],
-        is_auxiliary: bool = False,
-        splittable: Collection[str] = (),
-    ) -> list[Uncompiled]:
-        """Does all that needs the GPU. The C++ goes on building in the background.
+    def submit(self, capture: Capture, roles: Roles) -> None:
+        """Has the pool start on the graphs that `start` will ask for, as far as they can be foreseen."""
+        for whole in self._specs(capture, roles)[0] if self.generator.pool else ():
+            for spec in () if _out_of_range(whole) else _foreseen(whole):
+                with suppress(Exception):  # `start` meets an error again, and reports it
+                    if not self._cache.has(spec.key):
+                        self.generator.submit(spec)
 
-        The targets in `lora`, and their parts, also get a form that takes LoRAs. A `splittable` module is
-        left to its blocks, unless one graph serves all its sizes.
-        """
+    def start(self, capture: Capture, modules: Mapping[str, nn.Module], roles: Roles) -> list[Uncompiled]:
+        """Does all that needs the GPU. The C++ goes on building in the background."""
         alike: dict[tuple[type, str], list[str]] = {}
         for path, error in capture.unsupported.items():
             alike.setdefault((type(modules[path]), str(error)), []).append(path)
         refusals = [Uncompiled.of(paths, modules, capture.unsupported[paths[0]]) for paths in alike.values()]
-        device, traceable = self.settings.environment.device, []
-        for group in capture.groups.values():
+        specs, untraceable = self._specs(capture, roles)
+        refusals += (Uncompiled.of(group.paths, modules, error) for group, error in untraceable)
+        last = {spec.group.module_class: spec for spec in specs}
+        for spec in specs:
+            path = spec.records[0].path
             try:
-                TraceSummary.of(group.records[0].module, group.records[0].call, device)
-                traceable.append(group)
-            except GuardError as error:
-                refusals.append(Uncompiled.of(group.paths, modules, error))
-        groups = with_size_arguments(joined(traceable, device), axes_of, device)
-        last = {group.module_class: group for group in groups}
-        for group in groups:
-            record, axes = group.records[0], axes_of(group)
-            if is_auxiliary and (reason := out_of_range([each.call for each in group.records], axes)):
-                self._log.warning(f"{record.path} is left to eager: {reason}")
-                continue
-            has_lora = any(each == path or contains(each, path) for path in group.paths for each in lora)
-            roles = is_auxiliary, record.path in splittable, has_lora
-            try:
-                self._cover(GraphSpec(self.settings, group, group.records, group.records, axes, *roles))
+                if reason := _out_of_range(spec):
+                    self._log.warning(f"{path} is left to eager: {reason}")
+                else:
+                    self._cover(spec)
             except Exception as error:  # noqa: BLE001  Export and Inductor raise anything.
                 if isinstance(error, AxisError) or is_out_of_memory(error):
-                    self.failures.append(self._log.failure(error, _named(record.module, record.path)))
+                    self.failures.append(self._log.failure(error, _named(spec.module, path)))
                 else:
-                    refusals.append(Uncompiled.of(group.paths, modules, error))
+                    refusals.append(Uncompiled.of(spec.group.paths, modules, error))
                     self._log.traceback(error, is_foreseen=True)
-            if last[group.module_class] is group:
-                self.progress.finish(group.module_class)
+            if last[spec.group.module_class] is spec:
+                self.progress.finish(spec.group.module_class)
         return refusals
 
-    def wait(self) -> None:
-        """Until the C++ is built, and so the graphs are in the cache."""
-        with self._log.stage("wait for the C++"):
-            wait([each.entry for each in self._pending.values()])
+    def close(self) -> None:
+        """A graph whose C++ is building still goes into the cache."""
+        self._threads.shutdown()
 
     def finish(self) -> Iterator[CompiledGraph]:
         """Each as soon as its C++ is built, so that the gate runs while that of the others still builds."""
@@ -184,17 +183,30 @@ class Compiler:
     def _nothing_compiled(self) -> BuildError:
         return BuildError(f"Nothing compiled. {next(iter(self.failures), 'The examples call no target.')}")
 
+    def _specs(
+        self, capture: Capture, roles: Roles
+    ) -> tuple[list[GraphSpec], list[tuple[CallGroup, GuardError]]]:
+        """One for all the calls of each joined group, and the groups that cannot be traced."""
+        device, traceable, untraceable, specs = self.settings.environment.device, [], [], []
+        for group in capture.groups.values():
+            try:
+                TraceSummary.of(group.records[0].module, group.records[0].call, device)
+                traceable.append(group)
+            except GuardError as error:
+                untraceable.append((group, error))
+        for group in with_size_arguments(joined(traceable, device), roles.axes_of, device):
+            records, path = group.records, group.records[0].path
+            has_lora = any(each == own or contains(each, own) for own in group.paths for each in roles.lora)
+            role = path in roles.auxiliary, path in roles.splittable, has_lora
+            specs.append(GraphSpec(self.settings, group, records, records, roles.axes_of(group), *role))
+        return specs, untraceable
+
     def _cover(self, whole: GraphSpec) -> None:
         """One graph, unless the model's code takes different paths for different sizes."""
         waiting = whole.records
-        require_pure(waiting[0].module, waiting[0].call)
+        require_pure(waiting[0].module, waiting[0].restored().call)
         while waiting:
-            unit_dims = _unit_dims(waiting[0].call)
-            alike, unserved = (
-                [each for each in some if _unit_dims(each.call) == unit_dims]
-                for some in (whole.records, waiting)
-            )
-            pending = self._compile(replace(whole, records=alike, unserved=unserved))
+            pending = self._compile(_next_spec(whole, waiting))
             signature = pending.graph.signature
             left = [record for record in waiting if not accepts(signature, record.call)]
             if len(left) == len(waiting):
@@ -220,12 +232,12 @@ class Compiler:
             self.progress.add(spec.key, name, is_new=False)
             graph, entry = found.graph, self._threads.submit(lambda: found)
         else:
-            with self.progress.compiling():
-                generated = generate(spec, name, self.folder, self._chooser, self._log)
+            with nullcontext() if self.generator.has_started(spec) else self.progress.compiling():
+                generated = self.generator.generate(spec, name)
             graph, entry = generated.graph, self._threads.submit(self._keep, spec.key, generated)
 
         pending = _PendingGraph(graph, spec, entry, is_reused=found is not None)
-        served = [each for each in spec.unserved if accepts(graph.signature, each.call)]
+        served = spec.served(graph.signature)
         try:
             device = self.settings.environment.device
             return replace(pending, graph=with_strides(graph, served, device)) if served else pending
@@ -236,7 +248,7 @@ class Compiler:
     def _keep(self, key: str, generated: GeneratedGraph) -> CachedGraph:
         """As soon as its C++ is built, so that a kill does not lose it."""
         lora = generated.lora
-        entry = CachedGraph(key=key, graph=generated.compiled(), lora_failure=lora.failure)
+        entry = CachedGraph(key=key, graph=generated.written_to(self.folder), lora_failure=lora.failure)
         if not lora.is_out_of_memory and self._cache.keep(entry, self.folder, self._log):
             self.progress.add(key, entry.graph.name, is_new=True)
         return entry
@@ -264,6 +276,27 @@ class Compiler:
 
 def _named(module: nn.Module, path: str) -> str:
     return f"{type(module).__name__} at {path or 'the top'}"
+
+
+def _out_of_range(spec: GraphSpec) -> str | None:
+    """For a target that is an error, which its compile raises."""
+    return out_of_range([each.call for each in spec.records], spec.axes) if spec.is_auxiliary else None
+
+
+def _next_spec(whole: GraphSpec, waiting: Sequence[CapturedCall]) -> GraphSpec:
+    unit_dims = _unit_dims(waiting[0].call)
+    alike, unserved = (
+        [each for each in some if _unit_dims(each.call) == unit_dims] for some in (whole.records, waiting)
+    )
+    return replace(whole, records=alike, unserved=unserved)
+
+
+def _foreseen(whole: GraphSpec) -> Iterator[GraphSpec]:
+    """Those that `_cover` makes if each graph serves all the calls that it is made for."""
+    waiting = whole.records
+    while waiting:
+        yield (spec := _next_spec(whole, waiting))
+        waiting = [each for each in waiting if id(each) not in map(id, spec.unserved)]
 
 
 def _unit_dims(call: Call) -> list[tuple[str, int]]:

@@ -1,44 +1,47 @@
-"""Exports and compiles one graph, with its form for LoRAs."""
+"""Makes the files of a graph: in a process of the pool where it can, and else in this one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import torch
 
-from ...core.calls.call import Call, describe_tensor
 from ...core.timing import milliseconds
+from ...environment import Environment, scratch_prefix
 from ...errors import BuildError, is_out_of_memory, summary
 from ...events import Log, redact
 from ...format import symbols
-from ...format.graph import CompiledGraph, ExportedGraph, lora_file
+from ...format.graph import CompiledGraph, ExportedGraph
 from ...format.manifest import sha256
-from ...format.signature import Signature
 from ...serving.guard.candidate import Candidate
 from ...serving.guard.guard import bare_guard
 from ...serving.runtime import Binary
-from ...tracing.weights import Weights
-from ..attention import AttentionChooser, Choice, preferring
-from ..capture.summary import recorded_operations, untied
-from ..export.axes import exported_with_axes
-from ..export.module import ExportedModule
-from ..inductor.generate import MAX_AUTOTUNE
-from ..passes.base import PassContext
-from ..shapes.dynamic import accepts, corners, narrowed
+from ..attention import AttentionChooser, Choice
+from ..inductor.autotuning import GpuLock
+from ..inductor.generate import start_workers
+from ..placeholders import dumps
+from .forms import Form, FormKind, FormTask
+from .pool import CompilePool
+from .pool_size import PoolSize
 from .spec import GraphSpec
 
-_KEEP_SIZES_DYNAMIC = "Keep sizes away from NumPy, `int` and `range`, or name its blocks as `targets`."
 _MIN_SPEED_RATIO = 0.995
 """Less than half a percent is noise."""
 
 
 @dataclass(frozen=True)
 class LoraForm:
-    built: Future[None] | None = None
+    built: Future[Path] | None = None
     matches: dict[str, int] = field(default_factory=dict)
     failure: str | None = None
     """It costs the LoRAs alone."""
@@ -50,132 +53,145 @@ class GeneratedGraph:
     """Its kernels are generated, and its C++ may still be building."""
 
     graph: ExportedGraph
-    folder: Path
-    built: Future[None]
+    built: Future[Path]
     lora: LoraForm
     autotuned: bool = False
 
-    def compiled(self) -> CompiledGraph:
+    def written_to(self, folder: Path) -> CompiledGraph:
         futures = list(filter(None, (self.built, self.lora.built)))
         wait(futures)
-        for each in futures:
-            each.result()
-        file, *lora = [self.folder / each for each in (self.graph.file, self.graph.lora_file)][: len(futures)]
+        built, names = [each.result() for each in futures], (self.graph.file, self.graph.lora_file)
+        file, *lora = (shutil.copyfile(each, folder / name) for each, name in zip(built, names, strict=False))
         return CompiledGraph(
             **dict(self.graph),
             sha256=sha256(file),
             lora_sha256=next(map(sha256, lora), None),
-            needs=symbols.needed_by(b"".join(each.read_bytes() for each in (file, *lora))),
+            needs=symbols.needed_by(b"".join(each.read_bytes() for each in built)),
             autotuned=self.autotuned,
         )
 
 
-def generate(spec: GraphSpec, name: str, folder: Path, chooser: AttentionChooser, log: Log) -> GeneratedGraph:
-    """Does all that needs the GPU. The files in `folder` start with `name`."""
-    settings, unread, autograd = spec.settings, spec.group.unread, spec.summary.trace.options.autograd
-    every, waiting = spec.calls(spec.records), spec.calls(spec.unserved)
-    attention = chooser.fastest(spec.module, waiting[0], autograd, spec.backend)
-    context = PassContext(settings.environment, quantized_attention=attention.replaced, backend=spec.backend)
-    export = partial(ExportedModule, spec.module, passes=settings.passes, context=context, unread=unread)
-    tuned_file, tuned, lora = folder / f"{name}.tuned.pt2", None, LoraForm()
-    with untied(spec.module), preferring(attention.sdpa):
-        with log.stage(f"export {name}"):
-            traced = exported_with_axes(export, every, waiting, spec.axes, unread, autograd)
-        if spec.is_splittable and not all(map(partial(accepts, traced.signature()), every)):
-            raise BuildError("its code fixes the sizes that it is traced at", _KEEP_SIZES_DYNAMIC)
-        counts = ", ".join(f"{each} {count}" for each, count in traced.matches.items())
-        log.info(f"{name}: matches by pass: {counts}" if counts else f"{name}: no pass is applied")
-        with log.stage(f"compile {name}"):
-            built = traced.compile(folder / f"{name}.pt2", settings.untuned_options)
-        if settings.max_autotune:
-            with log.stage(f"compile {name} with max_autotune"):
-                tuned = traced.compile(tuned_file, settings.options | MAX_AUTOTUNE)
-        if spec.has_lora and traced.has_layers and not autograd:
-            lora = _lora_form(spec, traced, name, folder, log)
-        generated = GeneratedGraph(_record(spec, traced, name, attention, lora), folder, built, lora)
-    if tuned is None:
+class _Submitted(NamedTuple):
+    form: Future[Form]
+    built: Future[Path]
+
+
+class Generator:
+    """While it is open, this process holds the GPU's lock unless it compiles or waits for the pool."""
+
+    def __init__(
+        self,
+        environment: Environment,
+        size: PoolSize,
+        libraries: Iterable[str],
+        log: Log,
+    ) -> None:
+        """The pool's processes import `libraries` while they wait for their first task."""
+        with ExitStack() as stack:
+            self._scratch = Path(stack.enter_context(TemporaryDirectory(prefix=scratch_prefix(os.getpid()))))
+            self._threads = stack.enter_context(ThreadPoolExecutor(256))
+            self._gpu = GpuLock(lock_file := self._scratch / "gpu.lock")
+            setup = partial(_set_up, environment, tuple(libraries))
+            self.pool = CompilePool(size.processes, size.threads, lock_file, setup)
+            self._submitted: dict[tuple[str, FormKind], _Submitted] = {}
+            stack.enter_context(self._gpu)
+            stack.callback(self.close_pool)
+            self.close = stack.pop_all().close
+        start_workers(environment)
+        self._chooser = AttentionChooser(environment, log)
+        self._attention: dict[str, Choice] = {}
+        self._log = log
+
+    def close_pool(self) -> None:
+        """The gate needs the GPU's memory, and the timings an idle machine."""
+        for each in self._submitted.values():
+            each.form.cancel()
+        self.pool.close()
+
+    def submit(self, spec: GraphSpec) -> None:
+        """Has the pool start on a graph that `generate` will probably be asked for."""
+        kinds: list[FormKind] = ["plain", "lora"]
+        for kind in kinds[: 1 + spec.takes_lora]:
+            if (spec.key, kind) not in self._submitted:
+                form = self.pool.submit(dumps(partial(self._task(spec, kind).run_elsewhere, spec.key)))
+                self._submitted[spec.key, kind] = _Submitted(form, self._threads.submit(_built, form))
+
+    def has_started(self, spec: GraphSpec) -> bool:
+        submitted = self._submitted.get((spec.key, "plain"))
+        return bool(submitted and (submitted.form.running() or submitted.form.done()))
+
+    def generate(self, spec: GraphSpec, name: str) -> GeneratedGraph:
+        """Does all that needs the GPU."""
+        form, built = self._form(spec, "plain", name)
+        assert form.graph
+        counts = ", ".join(f"{each} {count}" for each, count in form.matches.items())
+        self._log.info(f"{name}: matches by pass: {counts}" if counts else f"{name}: no pass is applied")
+        lora = self._lora_form(spec, form, name) if spec.takes_lora else LoraForm()
+        graph = form.graph.model_copy(update={"name": name, "lora_matches": lora.matches})
+        generated = GeneratedGraph(graph, built, lora)
+        if spec.settings.max_autotune:
+            tuned_form, tuned = self._form(spec, "max_autotune", f"{name} with max_autotune")
+            with self._log.stage(f"wait for the C++ of {name}"):
+                files = tuned.result(), built.result()
+            if _serves_all(tuned_form, form) and _is_faster(spec, graph, *files, self._log):
+                return replace(generated, built=tuned, autotuned=True)
         return generated
 
-    with log.stage(f"wait for the C++ of {name}"):
-        tuned.result()
-        generated.compiled()
-    if is_faster := _is_faster(spec, generated.graph, tuned_file, file := folder / generated.graph.file, log):
-        tuned_file.replace(file)
-    tuned_file.unlink(missing_ok=True)
-    return replace(generated, autotuned=is_faster)
+    def _task(self, spec: GraphSpec, kind: FormKind) -> FormTask:
+        if spec.key not in self._attention:
+            (call,) = spec.calls([spec.unserved[0].restored()])
+            self._attention[spec.key] = self._chooser.fastest(
+                spec.module, call, spec.has_autograd, spec.backend
+            )
+        return FormTask(spec, kind, self._attention[spec.key], self._scratch)
+
+    def _form(self, spec: GraphSpec, kind: FormKind, label: str) -> tuple[Form, Future[Path]]:
+        submitted = self._submitted.pop((spec.key, kind), None)
+        if submitted and not submitted.form.cancel():
+            try:
+                with self._log.stage(f"compile {label}"), self._gpu.released():
+                    form = submitted.form.result()
+            except BuildError as error:
+                self._log.info(f"{label} is compiled again, by the build's own process: {error}")
+            else:
+                self._log.info(f"{label}, beside other graphs: {form.timings}")
+                return form, submitted.built
+        task = self._task(spec, kind)
+        with self._log.stage(f"compile {label}"), self._gpu.released():
+            form = task.run(self._gpu)
+        self._log.info(f"{label}: {form.timings}")
+        return form, self._threads.submit(form.build.run)
+
+    def _lora_form(self, spec: GraphSpec, plain: Form, name: str) -> LoraForm:
+        try:
+            form, built = self._form(spec, "lora", f"{name} for LoRAs")
+            if not _serves_all(form, plain):
+                raise BuildError(f"it holds for fewer sizes ({', '.join(form.signature.conditions)})")
+        except Exception as error:  # noqa: BLE001  Export and Inductor raise anything.
+            self._log.failure(error, f"{name} will run eager with a LoRA")
+            return LoraForm(failure=redact(summary(error)), is_out_of_memory=is_out_of_memory(error))
+        return LoraForm(built, form.matches)
 
 
-def _lora_form(spec: GraphSpec, plain: ExportedModule, name: str, folder: Path, log: Log) -> LoraForm:
-    signature = plain.signature()
-    try:
-        with log.stage(f"export and compile {name} for LoRAs"):
-            traced = plain.with_lora()
-            built = traced.compile(file := folder / lora_file(name), spec.settings.untuned_options)
-        narrower = traced.signature()
-        if narrower.tensors != signature.tensors or set(narrower.conditions) - set(signature.conditions):
-            built.exception()
-            file.unlink(missing_ok=True)
-            raise BuildError(f"it holds for fewer sizes ({', '.join(narrower.conditions)})")
-    except Exception as error:  # noqa: BLE001  Export and Inductor raise anything.
-        log.failure(error, f"{name} will run eager with a LoRA")
-        return LoraForm(failure=redact(summary(error)), is_out_of_memory=is_out_of_memory(error))
-    return LoraForm(built, traced.matches)
+def _set_up(environment: Environment, libraries: Iterable[str]) -> None:
+    start_workers(environment)
+    for name in libraries:
+        import_module(name)
 
 
-def _record(
-    spec: GraphSpec, traced: ExportedModule, name: str, attention: Choice, lora: LoraForm
-) -> ExportedGraph:
-    environment, calls = spec.settings.environment, [each.call for each in spec.records]
-    signature = spec.batch.added_to(traced.signature()) if spec.batch else traced.signature()
-    served = [each.call for each in spec.unserved if accepts(signature, each.call)]
-    if served and not all(accepts(signature, each) for each in calls):  # other graphs have the rest
-        signature = narrowed(signature, signature.sizes(served[0].tensor_meta()))
-    sizes = _traced_sizes(signature, traced.call, calls)
-    operations = recorded_operations(
-        spec.module, traced.call, environment.device, signature, traced.weights, traced.scalar_inputs, sizes
-    )
-    weights = Weights(traced.weights)
-    on_host = (path for path, tensor in weights.tensors.items() if tensor.is_cpu)
-    largest = max(traced.weights.values(), key=torch.numel, default=None)
-    return ExportedGraph(
-        name=name,
-        modules=tuple(spec.group.paths),
-        module_class=spec.group.module_class,
-        fingerprint=spec.structure.digest,
-        unquantized_fingerprint=spec.structure.unquantized_digest,
-        host_weights=tuple(on_host) if environment.cuda else (),
-        channels_last=traced.channels_last,
-        auxiliary=spec.is_auxiliary,
-        code=spec.group.code,
-        signature=signature,
-        output=traced.output,
-        operations=tuple(operations),
-        weights=tuple(traced.weights),
-        weight_layout=weights.layout,
-        largest_weight=None if largest is None else describe_tensor(largest),
-        checks_values=traced.checks_values,
-        attention=attention.sdpa,
-        quantized_attention=attention.replaced,
-        matches=traced.matches,
-        lora_matches=lora.matches,
-        custom_operations=traced.custom_operations,
-        factor_count=len(traced.scalar_inputs),
-    )
+def _built(form: Future[Form]) -> Path:
+    return form.result().build.run()
 
 
-def _traced_sizes(signature: Signature, exported: Call, calls: Sequence[Call]) -> list[dict[str, int]]:
-    """Where the operations are recorded. `load` traces at the first, and a batch of 2 holds for any batch."""
-    served = [each for each in calls if accepts(signature, each)]
-    sizes = [signature.sizes(each.tensor_meta()) for each in (exported, *served)]
-    if batch := signature.per_sample:
-        sizes[0][batch] = max(signature.axes[batch][0], 2)
-    return [*sizes, *filter(signature.covers, (each for each, _ in corners(signature.axes)))]
+def _serves_all(form: Form, plain: Form) -> bool:
+    ours, theirs = form.signature, plain.signature
+    return ours.tensors == theirs.tensors and set(ours.conditions) <= set(theirs.conditions)
 
 
 def _is_faster(spec: GraphSpec, graph: ExportedGraph, tuned: Path, plain: Path, log: Log) -> bool:
-    record = next((each for each in spec.unserved if accepts(graph.signature, each.call)), None)
-    if record is None:
+    if not (served := spec.served(graph.signature)):
         return False
+    record = served[0].restored()
 
     def run(file: Path) -> Callable[[], object]:
         binary = Binary(lambda: file, sha256(file), spec.settings.environment)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ from ...core.modules.code import code_digest
 from ...core.modules.structure import Structure
 from ...environment import Environment, library_versions
 from ...format.manifest import digest, sha256
+from ...format.signature import Signature
 from ...precision.attention.base import AttentionBackend
 from ..capture.calls import CallGroup, CapturedCall
 from ..capture.summary import TraceSummary
 from ..inductor.generate import MAX_AUTOTUNE, inductor_options
 from ..passes import Passes, require_known, switched_on
-from ..shapes.dynamic import dynamic_dims
+from ..shapes.dynamic import accepts, dynamic_dims
 from ..shapes.per_sample import BatchAxis
 
 _LAYERS = ("compiler", "core", "format", "kernels", "lora", "precision", "tracing")
@@ -47,10 +48,8 @@ class Settings:
         require_known(config.passes)
         passes = switched_on(config.passes)
         backend = config.plan.backend if "quantized_attention" in passes else None
-        # Each compile writes to the metadata.
-        inductor = torch._inductor.config.save_config_portable() | {"aot_inductor.metadata": None}
-        state = repr([sorted(inductor.items()), torch.are_deterministic_algorithms_enabled()])
-        return cls(environment, passes, inductor_options(environment, config), max_autotune, backend, state)
+        options = inductor_options(environment, config)
+        return cls(environment, passes, options, max_autotune, backend, torch_state())
 
     @property
     def untuned_options(self) -> dict[str, Any]:
@@ -89,9 +88,25 @@ class GraphSpec:
     def summary(self) -> TraceSummary:
         return TraceSummary.of(self.module, self.unserved[0].call, self.settings.environment.device)
 
+    @property
+    def has_autograd(self) -> bool:
+        return self.summary.trace.options.autograd
+
+    @property
+    def takes_lora(self) -> bool:
+        has_layers = bool(self.summary.layers) and type(self.module) is not nn.Linear
+        return self.has_lora and has_layers and not self.has_autograd
+
     @cached_property
     def batch(self) -> BatchAxis | None:
         return BatchAxis.of(self.records, self.axes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cached properties, which another process has to find for itself."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def served(self, signature: Signature) -> list[CapturedCall]:
+        return [each for each in self.unserved if accepts(signature, each.call)]
 
     def calls(self, records: Sequence[CapturedCall]) -> list[Call]:
         """As the native code gets them."""
@@ -105,12 +120,19 @@ class GraphSpec:
         parts = {
             "tools": [_tools(), settings.environment.model_dump(), code_digest(plugins, ())],
             "settings": [*settings.passes, settings.options, settings.max_autotune, settings.torch_state],
-            "module": [self.structure.digest, self.group.code, repr(self.summary.sharing_key())],
+            "module": [self.structure.digest, self.structure.code, repr(self.summary.sharing_key())],
             "calls": [[_outline(each.call) for each in some] for some in (self.records, self.unserved)],
             "sizes": [repr(dynamic_dims(self.calls(self.records), self.axes, unread)), repr(self.batch)],
+            "products": {name: axis.max_product for name, axis in self.axes.items() if axis.max_product},
             "role": [sorted(unread), self.is_auxiliary, self.is_splittable, self.has_lora],
         }
         return digest(parts)[:32]
+
+
+def torch_state() -> str:
+    # Each compile writes to the metadata.
+    inductor = torch._inductor.config.save_config_portable() | {"aot_inductor.metadata": None}
+    return repr([sorted(inductor.items()), torch.are_deterministic_algorithms_enabled()])
 
 
 def _outline(call: Call) -> list[object]:

@@ -1,16 +1,10 @@
-"""From an exported program to a `.pt2` file."""
+"""From an exported program to its kernels and its C++."""
 
 from __future__ import annotations
 
-import os
-import re
-import shlex
-import shutil
-import subprocess
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,15 +18,14 @@ from torch._inductor.codegen import triton as triton_codegen
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
-from torch._inductor.package.package import package_aoti
 from torch._inductor.virtualized import V
 from torch.utils import cpp_extension
 
 from ...config import Config, suggestion
-from ...environment import Environment, cuda_home, scratch_prefix
-from ...errors import BuildError, ConfigError
-from . import compatibility
+from ...environment import Environment, cuda_home
+from ...errors import ConfigError
 from .choices import ReductionChoices
+from .cpp_build import CppBuild
 
 MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
 _HUGE_GRAPH = 3000
@@ -67,96 +60,26 @@ def start_workers(environment: Environment) -> None:
 
 
 def generate(
-    exported: torch.export.ExportedProgram, file: Path, environment: Environment, options: Mapping[str, Any]
-) -> Future[None]:
-    """Generates and tunes the kernels, which needs the GPU. The future builds the C++ and writes `file`."""
-    scratch, commands = Path(tempfile.mkdtemp(prefix=scratch_prefix(os.getpid()))), _DeferredCommands()
+    exported: torch.export.ExportedProgram, folder: Path, environment: Environment, options: Mapping[str, Any]
+) -> CppBuild:
+    """Generates and tunes the kernels, which needs the GPU. Its files go into a new folder in `folder`."""
+    scratch = Path(tempfile.mkdtemp(dir=folder))
     options = {**options, "aot_inductor.package": True, "aot_inductor.output_path": str(scratch)}
     is_huge = len(exported.graph.nodes) > _HUGE_GRAPH
     choices = ReductionChoices(keeps_wide_rows=not is_huge)  # which has been measured on blocks only
     if is_huge:
         options = {"aot_inductor.compile_wrapper_opt_level": "O0", **options}
-    try:
-        with (
-            _portable(environment),
-            descriptors_in_cpp(),
-            _without_comments(),
-            V.set_choices_handler(choices),
-            commands.postponed(),
-        ):
-            files: Any = torch._inductor.aot_compile(
-                exported.module(), *exported.example_inputs, options=options
-            )
-    except BaseException:
-        shutil.rmtree(scratch)
-        raise
-
-    def finish() -> None:
-        try:
-            commands.run(scratch)
-            package_aoti(str(file), files)
-        finally:
-            shutil.rmtree(scratch)
-
-    pool = ThreadPoolExecutor(1)
-    future = pool.submit(finish)
-    pool.shutdown(wait=False)
-    return future
-
-
-class _DeferredCommands:
-    """Inductor's calls of the C++ compiler, kept for later. Any that this does not recognise run at once."""
-
-    def __init__(self) -> None:
-        self._compiles: list[str] = []
-        self._link: list[str] = []
-        self._objects: dict[Path, bytes] = {}
-
-    @contextmanager
-    def postponed(self) -> Iterator[None]:
-        build = cpp_builder.CppBuilder.build
-
-        def postpone(builder: cpp_builder.CppBuilder) -> None:
-            command, target = builder.get_command_line(), Path(builder.get_target_file_path())
-            if target.name.endswith((".wrapper.o", ".kernel.o")):
-                self._compiles.append(command)
-                target.touch()
-            elif self._compiles and target.suffix == ".so":
-                # glibc 2.41 refuses an executable stack.
-                self._link.append(f"{command} {compatibility.LINK_ARGUMENTS} -Wl,-z,noexecstack")
-                # Inductor deletes the linker's inputs as soon as it believes that it has linked.
-                self._objects |= {
-                    Path(word): Path(word).read_bytes()
-                    for word in shlex.split(command)
-                    if word.endswith(".o")
-                }
-            else:
-                build(builder)
-
-        with mock.patch.object(cpp_builder.CppBuilder, "build", postpone):
-            yield
-
-    def run(self, folder: Path) -> None:
-        for path, content in self._objects.items():
-            path.write_bytes(content)
-        (folder / compatibility.FILE).write_text(compatibility.SOURCE)
-        with ThreadPoolExecutor() as pool:
-            for commands in (self._compiles, self._link):
-                list(pool.map(lambda command: _run(command, folder), commands))
-
-
-def _run(command: str, folder: Path) -> None:
-    done = subprocess.run(shlex.split(command), cwd=folder, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        lines = done.stderr.strip().splitlines()
-        said = next((line for line in lines if "error" in line), lines[-1] if lines else "no message")
-        is_in_the_code = re.search(r"\.(cpp|h):\d+:\d+: error", said)
-        cure = (
-            "Inductor wrote code that does not compile. Choose `targets` further inside."
-            if is_in_the_code
-            else "Check the free memory and disk, and run `aotpress doctor`."
+    with (
+        _portable(environment),
+        descriptors_in_cpp(),
+        _without_comments(),
+        V.set_choices_handler(choices),
+        (build := CppBuild(scratch)).postponed(),
+    ):
+        build.files = torch._inductor.aot_compile(
+            exported.module(), *exported.example_inputs, options=options
         )
-        raise BuildError(f"the C++ compiler ended with status {done.returncode}: {said[-300:]}", cure)
+    return build
 
 
 def descriptors_in_cpp() -> AbstractContextManager[Any]:

@@ -74,10 +74,28 @@ def require_in_range(name: str, axis: Axis, sizes: Iterable[int]) -> None:
 
 def out_of_range(calls: Sequence[Call], axes: Mapping[str, Axis]) -> str | None:
     """Why the axes do not cover these calls, if they do not."""
-    firsts = ((name, ref) for name, axis in axes.items() for ref in declared_dims(calls[0], axis)[:1])
-    return next(
-        (each for name, ref in firsts for each in _outside(name, axes[name], _sizes(calls, ref))), None
+    firsts = {name: ref for name, axis in axes.items() for ref in declared_dims(calls[0], axis)[:1]}
+    reasons = [
+        each for name, ref in firsts.items() for each in _outside(name, axes[name], _sizes(calls, ref))
+    ]
+    for call in calls:
+        sizes = {name: call.tensors[path].shape[dim] for name, (path, dim) in firsts.items()}
+        unmet = (each for each in _products(axes, sizes) if not all_hold([each], sizes))
+        reasons += (f"an example has {sizes}, against `{each}`. Raise `max_product`." for each in unmet)
+    return next(iter(reasons), None)
+
+
+def with_products(signature: Signature, axes: Mapping[str, Axis]) -> Signature:
+    return signature.model_copy(
+        update={"conditions": (*signature.conditions, *_products(axes, signature.axes))}
     )
+
+
+def _products(axes: Mapping[str, Axis], present: Collection[str]) -> list[str]:
+    pairs = ((name, *each) for name, axis in axes.items() for each in axis.max_product.items())
+    return [
+        f"{name} * {other} <= {most}" for name, other, most in pairs if name in present and other in present
+    ]
 
 
 def declared_integers(call: Call, axes: Mapping[str, Axis]) -> set[str]:
@@ -152,6 +170,16 @@ def corners(axes: Mapping[str, tuple[int, int]]) -> Iterator[tuple[dict[str, int
     required = list(every) if count <= _ALL_CORNERS_UP_TO else pairwise
     for index, ends in enumerate(itertools.chain(required, every)):
         yield {axis: axes[axis][end] for axis, end in zip(axes, ends, strict=True)}, index < len(required)
+
+
+def probed_sizes(signature: Signature) -> Iterator[tuple[dict[str, int], bool]]:
+    """The `corners`. If a condition rules out the greatest, each axis in turn gives way as far as it must."""
+    yield from corners(signature.axes)
+    greatest = {axis: high for axis, (_, high) in signature.axes.items()}
+    for axis, (low, high) in () if all_hold(signature.conditions, greatest) else signature.axes.items():
+        smaller = (greatest | {axis: size} for size in range(high - 1, low, -1))
+        if found := next((each for each in smaller if all_hold(signature.conditions, each)), None):
+            yield found, True
 
 
 def accepts(signature: Signature, call: Call) -> bool:

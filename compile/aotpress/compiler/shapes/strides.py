@@ -40,7 +40,7 @@ def with_strides(graph: ExportedGraph, records: Sequence[CapturedCall], device: 
             path: permuted[path] for path in permuted.keys() - {*graph.channels_last}
         }
 
-    first = records[0].call
+    first = records[0].restored().call
     call = first.with_tensors(first.sample(0, graph.signature.sample_dims())).mapped(Tensor.contiguous)
     if not graph.signature.covers(graph.signature.sizes(call.tensor_meta())):
         return graph.model_copy(update={"argument_orders": argument_orders})

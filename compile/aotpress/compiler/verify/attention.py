@@ -36,7 +36,7 @@ def kernel_checks(
 ) -> Iterator[Check]:
     """The kernel by itself, since in a block's output the rounding of FP8 layers could hide its errors."""
     with torch.no_grad():
-        kinds = attention_kinds(probe.record.module, probe.record.call)
+        kinds = attention_kinds(probe.source.module, probe.call())
     for call, indices in (each for each in kinds if each[1][0] in quantized):
         for label, each in _variations(call._replace(query=call.query[:, :, -_QUERIES:])):
             with torch.no_grad(), without_tf32():

@@ -62,7 +62,7 @@ class Verifier:
                 checks = self._checks(plain, alone)
             except GateError as error:
                 raise GateError(
-                    f"{error} Its `forward` is at {forward_line(plain[0].record.module)}. To find the cause, "
+                    f"{error} Its `forward` is at {forward_line(plain[0].source.module)}. To find the cause, "
                     "build with `passes = false`, and then with `targets` further inside."
                 ) from error
             graph, lora_checks = self._with_verified_lora(graph, plain)
@@ -75,7 +75,7 @@ class Verifier:
 
     def measure(self, graph: Graph) -> Graph:
         """`graph` with its timings, which need an idle machine, and with what quantising costs."""
-        record = self._records(graph)[0]
+        record = self._records(graph)[0].restored()
         with loaded(record.module, self._alone(graph), self.folder, strict=True), torch.no_grad():
             eager_ms, compiled_ms = self._milliseconds(graph, record)
             error = self._quantization_error(graph, record)
@@ -91,7 +91,7 @@ class Verifier:
         return first + _records(graph, self.traced, last=True)
 
     def _checks(self, some: Iterable[Probe], alone: Package) -> list[Check]:
-        alike = groupby(some, key=lambda probe: (probe.record.module, probe.alter_weights))
+        alike = groupby(some, key=lambda probe: (probe.source.module, probe.alter_weights))
         found = (check for _, each in alike for check in _run(list(each), alone, self.folder))
         return list(enforce_bounds(alone.graphs[0].name, found, self.bounds, self.log))
 
@@ -196,16 +196,17 @@ def _records(graph: CompiledGraph, capture: Capture, last: bool) -> list[Capture
 
 def _run(alike: Sequence[Probe], package: Package, folder: Path) -> list[Check]:
     """Probes of one module with the same weights. They share a load, since each load traces the module."""
-    module, name, checks = alike[0].record.module, package.graphs[0].name, []
+    module, name, checks = alike[0].source.module, package.graphs[0].name, []
     precision = rounding(package.backend, package.graphs[0].quantized_attention)
+
+    def run(label: str, record: CapturedCall) -> list[Check]:
+        unordered = in_any_order(package.graphs[0], record, package.environment.device)
+        return compare(label, module, record.call, module.forward, record.outputs, precision, unordered)
+
     try:
         with alike[0].weights(), loaded(module, package, folder, strict=True) as report:
-            unordered = in_any_order(package.graphs[0], alike[0].record, package.environment.device)
             for count, probe in enumerate(alike, 1):
-                record = probe.record
-                checks += compare(
-                    probe.label, module, record.call, module.forward, record.outputs, precision, unordered
-                )
+                checks += run(probe.label, probe.record())
                 if report.compiled_calls != count:
                     raise GateError(f"it did not run on {probe.label}, so it is not verified")
     except (LoadError, GuardError, GateError) as error:

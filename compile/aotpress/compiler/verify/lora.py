@@ -29,14 +29,17 @@ def lora_probes(probes: Sequence[Probe]) -> Iterator[Probe]:
     """On the first probe and on the smallest and the largest, with ranks that differ by layer."""
     smallest, *_, largest = sorted([*probes, probes[0]], key=lambda each: each.size)
     for probe, ranks in ((probes[0], (32, 4)), (smallest, (0, 264)), (largest, (8, 0))):
-        record = _with_lora(probe.record, *ranks, _STRONG)
-        yield Probe(f"{probe.label}, LoRAs of rank {ranks[0]} and {ranks[1]}", record)
+        label = f"{probe.label}, LoRAs of rank {ranks[0]} and {ranks[1]}"
+        yield replace(
+            probe, label=label, source=_with_lora(probe.source, *ranks, _STRONG), alter_weights=False
+        )
 
 
 def weak_lora_check(probe: Probe, compiled: Callable[[CapturedCall], Any]) -> Check:
     """How much of a LoRA's own effect is missing. A weak one would be within the bound on the output."""
+    record = probe.record()
     for strength in _WEAK:
-        twins = [_with_lora(probe.record, 16, 0, sign * strength) for sign in (1, -1)]
+        twins = [_with_lora(record, 16, 0, sign * strength) for sign in (1, -1)]
 
         def effect(run: Callable[[CapturedCall], Any], twins: Sequence[CapturedCall] = twins) -> list[Tensor]:
             with torch.no_grad(), without_tf32():

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from ...core.calls.call import Call
 from ...core.calls.outputs import split_output
 from ...core.modules.forward import original_forward
 from ...core.modules.structure import Structure
 from ...errors import GateError
 from ...format.graph import CompiledGraph
 from ..capture.calls import CapturedCall
-from ..shapes.dynamic import corners, resized
-from ..shapes.per_sample import independent_samples
+from ..shapes.dynamic import probed_sizes, resized
+from ..shapes.per_sample import for_one_sample, independent_samples
 
 _ALTERED_BYTES = 2e9
 """A whole transformer as one target leaves no room for a copy of all its weights."""
@@ -25,36 +27,51 @@ _ALTERED_BYTES = 2e9
 
 @dataclass(frozen=True)
 class Probe:
+    """It holds no tensors on the GPU. They are made when it is run."""
+
     label: str
-    record: CapturedCall
+    source: CapturedCall
     alter_weights: bool = False
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Those to which tensors of the source are resized."""
+    change: Callable[[Call], Mapping[str, Tensor]] | None = None
+    """It gives other values to some of them."""
 
     @property
     def size(self) -> int:
-        return sum(map(Tensor.numel, self.record.call.inputs()))
+        return sum(
+            math.prod(self.shapes.get(path, each.shape)) for path, each in self.source.call.tensors.items()
+        )
 
-    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Probe:
-        return replace(self, record=replace(self.record, call=self.record.call.with_tensors(tensors)))
+    def call(self) -> Call:
+        call = resized(self.source.restored().call, self.shapes)
+        return call.with_tensors(self.change(call)) if self.change else call
+
+    def record(self) -> CapturedCall:
+        """With the outputs that were captured, if it is that very call."""
+        if self.shapes or self.change:
+            return CapturedCall(self.source.path, self.source.module, self.call())
+        return self.source.restored()
 
     def weights(self) -> AbstractContextManager[None]:
         if not self.alter_weights:
             return nullcontext()
-        bindings = Structure(self.record.module).bindings
+        bindings = Structure(self.source.module).bindings
         return bindings.replaced(_altered(bindings.tensors))
 
     def is_finite(self) -> bool:
         """Whether eager's result is."""
         with self.weights(), torch.no_grad():
-            outputs = split_output(self.record.call.run(original_forward(self.record.module)))[1]
+            outputs = split_output(self.call().run(original_forward(self.source.module)))[1]
         return all(each.isfinite().all() for each in outputs.values())
 
 
 def probes(graph: CompiledGraph, records: Sequence[CapturedCall]) -> Iterator[Probe]:
     signature = graph.signature
 
-    def label(record: CapturedCall, note: str) -> str:
-        sizes = (f"{axis}={size}" for axis, size in signature.sizes(record.call.tensor_meta()).items())
-        return " ".join((record.path or "the module", *sizes, note))
+    def label(record: CapturedCall, note: str, sizes: Mapping[str, int] = {}) -> str:
+        at = {**signature.sizes(record.call.tensor_meta()), **sizes}
+        return " ".join((record.path or "the module", *(f"{axis}={size}" for axis, size in at.items()), note))
 
     yield from (Probe(label(record, f"call {index + 1}"), record) for index, record in enumerate(records))
 
@@ -69,11 +86,10 @@ def probes(graph: CompiledGraph, records: Sequence[CapturedCall]) -> Iterator[Pr
             shapes = {
                 path: shape for path, shape in signature.shapes(sizes).items() if path in signature.inputs
             }
-            record = CapturedCall(last.path, last.module, resized(last.call, shapes))
-            probe = Probe(label(record, "resized"), record)
+            probe = Probe(label(last, "resized", sizes), last, shapes=shapes)
             is_a_batch = signature.per_sample and sizes[signature.per_sample] > 1
             yield (
-                _changed(probe, independent_samples(record.call, signature.sample_dims()))
+                _changed(probe, partial(independent_samples, dims=signature.sample_dims()))
                 if is_a_batch
                 else probe
             )
@@ -91,13 +107,10 @@ def _corners(graph: CompiledGraph) -> Iterator[tuple[dict[str, int], bool]]:
     """The native code never sees a `per_sample` axis. So one batch for each branch of the code will do."""
     signature, batch = graph.signature, graph.signature.per_sample
     if batch is None:
-        yield from corners(signature.axes)
+        yield from probed_sizes(signature)
         return
-    (low, high), others = (
-        signature.axes[batch],
-        {axis: ends for axis, ends in signature.axes.items() if axis != batch},
-    )
-    ends = list(corners(others)) or [({}, True)]
+    low, high = signature.axes[batch]
+    ends = list(probed_sizes(for_one_sample(signature))) or [({}, True)]
     yield from ((sizes | {batch: low}, is_required) for sizes, is_required in ends)
     for branch in graph.operations:
         batches = (
@@ -110,22 +123,31 @@ def _corners(graph: CompiledGraph) -> Iterator[tuple[dict[str, int], bool]]:
 
 
 def _altered_probe(record: CapturedCall, label: str) -> Probe:
+    probe = Probe(label, record, alter_weights=True)
+    if (everything := replace(probe, change=_apart)).is_finite():
+        return everything
+    return _changed(replace(probe, alter_weights=probe.is_finite()), _apart)
+
+
+def _apart(call: Call) -> dict[str, Tensor]:
     """Each tensor is altered in its own way, so that one passed under two names becomes two."""
-    apart = {path: _jittered(tensor, seed) for seed, (path, tensor) in enumerate(record.call.tensors.items())}
-    probe = Probe(label, CapturedCall(record.path, record.module, record.call), alter_weights=True)
-    if (everything := probe.with_tensors(apart)).is_finite():
-        return everything
-    return _changed(replace(probe, alter_weights=probe.is_finite()), apart)
+    return {path: _jittered(tensor, seed) for seed, (path, tensor) in enumerate(call.tensors.items())}
 
 
-def _changed(probe: Probe, tensors: Mapping[str, Tensor]) -> Probe:
+def _changed(probe: Probe, change: Callable[[Call], Mapping[str, Tensor]]) -> Probe:
     """Inputs may depend on each other, as two steps of a schedule do. One that eager needs as is stays."""
-    if (everything := probe.with_tensors(tensors)).is_finite():
+
+    def only(*paths: str) -> Probe:
+        return replace(
+            probe, change=lambda call: {path: each for path, each in change(call).items() if path in paths}
+        )
+
+    if (everything := replace(probe, change=change)).is_finite():
         return everything
-    for path, tensor in tensors.items():
-        if (further := probe.with_tensors({path: tensor})).is_finite():
-            probe = further
-    return probe
+    changed: list[str] = []
+    for path in change(probe.call()):
+        changed += [path] * only(*changed, path).is_finite()
+    return only(*changed)
 
 
 def _jittered(tensor: Tensor, seed: int) -> Tensor:
