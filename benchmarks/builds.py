@@ -16,10 +16,10 @@ from pathlib import Path
 import tomli_w
 import torch
 
+from aotpress.building.checks.preflight import ZEROGPU_GIB
 from aotpress.config import read_config
 from aotpress.config.schema import Config
 
-GIB = {"large": 47, "xlarge": 95}
 CACHES = ("AOTPRESS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -27,7 +27,7 @@ def build(config: Config, folder: Path) -> dict[str, object]:
     file, store = folder / f"{config.name}.toml", folder / "store"
     file.write_text(tomli_w.dumps({"extends": config.name, "random": config.at_full_size().random}))
     torch.cuda.empty_cache()
-    excess = max(torch.cuda.mem_get_info()[0] - GIB[config.gpu.size] * 2**30, 0)
+    excess = max(torch.cuda.mem_get_info()[0] - ZEROGPU_GIB[config.gpu.size] * 2**30, 0)
     taken = torch.empty(excess, dtype=torch.uint8, device="cuda")
     least = offered = torch.cuda.mem_get_info()[0]
 

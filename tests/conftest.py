@@ -66,6 +66,7 @@ def pytest_runtest_setup(item):
 def _away_from_the_users_files(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AOTPRESS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("AOTPRESS_PROCESSES", "0")  # the tests themselves run side by side
         patch.setenv("HF_TOKEN_PATH", os.devnull)
         patch.setattr(constants, "HF_TOKEN_PATH", os.devnull)
         for name in (

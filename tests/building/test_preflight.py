@@ -95,7 +95,7 @@ def test_a_model_over_the_budget_is_refused_and_evicts_nothing(run, zerogpu, mon
 
 def test_a_model_over_the_gpus_memory_is_refused(run, zerogpu, config):
     (error,) = run(config("gpu = { size = 'large' }", "qwen-image"))
-    assert "58 GB of weights and needs room to work, and a ZeroGPU of size large has 48 GB" in error
+    assert "58 GB of weights and needs 2 GB more to work, and a ZeroGPU of size large has 50 GB" in error
     assert 'size = "xlarge"' in error
     assert zerogpu.downloaded == 0
 

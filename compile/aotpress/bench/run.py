@@ -316,7 +316,7 @@ class Benchmark:
         """Contenders of one precision share their weights."""
         key = digest(config.quantize)
         if key not in self._quantized:
-            with quantized(self._workload.model, config, restore=True) as found:
+            with quantized(self._workload.model, config.on(detect().architecture), restore=True) as found:
                 self._originals |= found.originals
                 self._quantized[key] = {layer: layer.weight for layer in found.originals}
         return self._quantized[key]

@@ -175,6 +175,7 @@ class Compilation:
         for graph in compiler.finish():
             with compiler.verifying(graph):
                 verified.append(verifier.verify(graph))
+        verified.sort(key=lambda graph: compiler.names.index(graph.name))
         _require_outputs(self.config, verified)
         with log.stage("time the graphs"):
             graphs = self._without_slower_auxiliary(list(map(verifier.measure, verified)))

@@ -97,7 +97,14 @@ def _requirement(text: str) -> str:
     return text.strip()
 
 
+def _range(ends: tuple[int, int]) -> tuple[int, int]:
+    if not 1 <= ends[0] < ends[1]:
+        raise ValueError("write it as [low, high], with 1 <= low < high.")
+    return ends
+
+
 Arguments = dict[str, JsonValue]
+_Range = Annotated[tuple[int, int], AfterValidator(_range)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_canonical)]
 Model = Annotated[str, AfterValidator(_model)]
 """A Hub id or a folder."""
@@ -160,7 +167,7 @@ class Download(_ModelTable):
 class Axis(_Table):
     dims: tuple[str, ...] = Field(min_length=1)
     """Like `hidden_states[1]`. The first has the axis's size; the others only vary with it."""
-    range: tuple[int, int]
+    range: _Range
     targets: tuple[str, ...] = ()
     """The only ones that have it, for dims whose names other targets use too."""
     per_sample: bool = False
@@ -179,13 +186,6 @@ class Axis(_Table):
                     f"{dim!r} is not an argument and a dimension. Write it like hidden_states[1]."
                 )
         return dims
-
-    @field_validator("range")
-    @classmethod
-    def _is_a_range(cls, ends: tuple[int, int]) -> tuple[int, int]:
-        if not 1 <= ends[0] < ends[1]:
-            raise ValueError("write it as [low, high], with 1 <= low < high.")
-        return ends
 
     @property
     def refs(self) -> list[tuple[str, int]]:
@@ -257,6 +257,19 @@ class Gpu(_Table):
     seconds: PositiveInt = 300
     weights_gb: PositiveFloat | None = None
     """The size of the loaded model, for a plan that uses no network."""
+    working_gb: PositiveFloat = 2
+    """What a build needs at its peak, beyond the size of the loaded model."""
+
+
+class _AxisRange(_Table):
+    range: _Range
+
+
+class Architecture(_Table):
+    """Exceptions for one kind of GPU, whose kernels have limits that others do not."""
+
+    quantize: Annotated[dict[str, _Scheme], BeforeValidator(lambda value: flat(value))] = {}
+    axes: dict[str, _AxisRange] = {}
 
 
 class Config(_ModelTable):
@@ -292,6 +305,7 @@ class Config(_ModelTable):
     """Calls of the pipeline. The first is also the sample, and the size that kernels are tuned for."""
     capture_steps: PositiveInt = 2
     axes: dict[Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]*$")], Axis] = {}
+    architectures: dict[Annotated[str, StringConstraints(pattern=r"^sm\d+$")], Architecture] = {}
     lora: bool | None = None
     """Whether the package serves unfused LoRAs. By default it does for a denoiser that can load them."""
     gate: Gate = Gate()
@@ -379,6 +393,15 @@ class Config(_ModelTable):
         if (self.downloads or self.requirements) and not self.setup:
             raise ValueError("`downloads` and `requirements` are for a `setup`. Add one, or remove them.")
         return self
+
+    def on(self, architecture: str) -> Config:
+        """With its exceptions for that hardware. One for an axis that has been removed is dropped."""
+        exceptions = self.architectures.get(architecture, Architecture())
+        axes = {
+            name: axis.model_copy(update=dict(exceptions.axes.get(name, ())))
+            for name, axis in self.axes.items()
+        }
+        return self.model_copy(update={"axes": axes, "quantize": self.quantize | exceptions.quantize})
 
     @property
     def text(self) -> str:

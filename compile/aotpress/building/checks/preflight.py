@@ -22,10 +22,8 @@ if TYPE_CHECKING:
     from ...config import Config
     from ...sources.base import ModelSource
 
-_ZEROGPU_GB = {"large": 48, "xlarge": 96}
+ZEROGPU_GIB = {"large": 47, "xlarge": 95}
 _AS_A_JOB = "build it as a Job: on the page's Jobs tab, or with `aotpress jobs`."
-_WORKING_BYTES = 2e9
-"""The least that a build needs beside the weights."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class Machine:
             return cls(
                 f"a ZeroGPU of size {size}",
                 environment,
-                1e9 * _ZEROGPU_GB[size],
+                2**30 * ZEROGPU_GIB[size],
                 account=account,
                 other_gpu=f"You can {xlarge}{_AS_A_JOB}",
                 more_disk=f"A Space that takes more is ended. You can {_AS_A_JOB}",
@@ -166,10 +164,11 @@ def _hardware(config: Config, machine: Machine, needs: Requirements) -> None:
 
 
 def _room(config: Config, machine: Machine, needs: Requirements) -> None:
-    if needs.weights and needs.weights + _WORKING_BYTES > machine.memory:
+    if needs.weights and needs.weights + 1e9 * config.gpu.working_gb > machine.memory:
         raise SetupError(
-            f"{config.name} has {needs.weights / 1e9:.0f} GB of weights and needs room to work, and "
-            f"{machine.name} has {machine.memory / 1e9:.0f} GB of memory. {machine.other_gpu}"
+            f"{config.name} has {needs.weights / 1e9:.0f} GB of weights and needs {config.gpu.working_gb:g} "
+            f"GB more to work, and {machine.name} has {machine.memory / 1e9:.0f} GB of memory. "
+            f"{machine.other_gpu}"
         )
     if needs.download > machine.disk:
         raise SetupError(

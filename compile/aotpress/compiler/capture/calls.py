@@ -130,6 +130,9 @@ class Capture:
     """For each example, the groups of its calls, each with the shapes seen."""
     awaited: set[tuple[Hashable, ...]] | None = None
     """The running example is stopped once it has made these calls."""
+    placeholders: Placeholders = field(default_factory=Placeholders)
+    depth: int = 0
+    """How many calls of targets are running. Their records still wait for their outputs."""
 
     @property
     def records(self) -> list[CapturedCall]:
@@ -147,15 +150,14 @@ class Capture:
         self.unsupported |= other.unsupported
         self.seen = [ours | theirs for ours, theirs in zip(self.seen, other.seen, strict=True)]
 
-    def offload(self, placeholders: Placeholders) -> None:
+    def offload(self) -> None:
         """Frees the GPU of the calls that are still there. A video VAE's take gigabytes each."""
         done: dict[int, CapturedCall] = {}
         for records in (each for group in self.groups.values() for each in (group.first, group.last)):
             for shapes, record in records.items():
                 if not record.values:
-                    done[id(record)] = records[shapes] = done.get(id(record)) or record.offloaded(
-                        placeholders
-                    )
+                    done[id(record)] = done.get(id(record)) or record.offloaded(self.placeholders)
+                    records[shapes] = done[id(record)]
 
     def without(self, paths: Collection[str]) -> Capture:
         """Without the groups that have only these modules."""
@@ -184,7 +186,7 @@ def capture(
 
     `parts` are those of the targets that stand in for a module around them.
     """
-    found, placeholders = Capture(), Placeholders()
+    found = Capture()
     forwards = {
         module: _CapturingForward(module, path, found, path in parts) for path, module in targets.items()
     }
@@ -194,7 +196,7 @@ def capture(
             found.awaited = like.seen[index] if like else None
             with suppress(StopExample):
                 example()
-            found.offload(placeholders)
+            found.offload()
     # Modules that short runs never reach, such as a second expert, share the graphs of identical ones.
     called = found.paths
     for path, forward in zip(targets, forwards.values(), strict=True):
@@ -229,16 +231,23 @@ class _CapturingForward(ForwardWrapper):
         self.structure = Structure(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        record = None
+        record, known = None, len(self._found.seen[-1])
         try:
             record = self._record(Call.bind(self._signature, args, kwargs))
         except GuardError as error:
             self._found.unsupported[self._path] = error.after()
-        with without_tf32():  # as in the gate, which compares with this result
-            result = self.__wrapped__(*args, **kwargs)
+        self._found.depth += 1
+        try:
+            with without_tf32():  # as in the gate, which compares with this result
+                result = self.__wrapped__(*args, **kwargs)
+        finally:
+            self._found.depth -= 1
         if record:
             with suppress(GuardError):  # the build will say that no graph can return this
                 record.outputs.update({path: _copy(each) for path, each in split_output(result)[1].items()})
+        # A later call of known sizes only replaces the one before it, so copying each would be wasted.
+        if len(self._found.seen[-1]) > known and not self._found.depth:
+            self._found.offload()
         if self._found.seen[-1] == self._found.awaited:
             raise StopExample
         return result

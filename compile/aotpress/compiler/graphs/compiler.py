@@ -99,6 +99,10 @@ class Compiler:
         return {path for each in self._pending.values() for path in each.graph.modules}
 
     @property
+    def names(self) -> list[str]:
+        return list(self._pending)
+
+    @property
     def reused(self) -> int:
         return sum(each.is_reused for each in self._pending.values())
 
@@ -148,8 +152,10 @@ class Compiler:
 
     def finish(self) -> Iterator[CompiledGraph]:
         """Each as soon as its C++ is built, so that the gate runs while that of the others still builds."""
-        has_target = False
-        for name, pending in self._pending.items():
+        has_target, waiting = False, dict(self._pending)
+        while waiting:
+            name = next((name for name, each in waiting.items() if each.entry.done()), next(iter(waiting)))
+            pending = waiting.pop(name)
             try:
                 with self._log.stage(f"wait for the C++ of {name}"):
                     finished = self._finish(pending)

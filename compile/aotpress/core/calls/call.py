@@ -170,12 +170,9 @@ class Call:
         return run, ArgumentState(bound.arguments)
 
     def _replaced(self, replacements: Mapping[str, Any]) -> inspect.BoundArguments:
-        def rebuilt(path: str, value: Any) -> Any:
-            if path in replacements or (items := items_of(value)) is None:
-                return replacements.get(path, value)
-            return assemble(type(value), [(key, rebuilt(f"{path}.{key}", item)) for key, item in items])
-
-        arguments = {name: rebuilt(name, value) for name, value in self._bound.arguments.items()}
+        arguments = {
+            name: _rebuilt(name, value, replacements) for name, value in self._bound.arguments.items()
+        }
         return inspect.BoundArguments(self._bound.signature, arguments)
 
     def _add(self, path: str, value: Any) -> None:
@@ -207,6 +204,15 @@ class Call:
             raise GuardError(
                 f"argument `{path}` is a {type(value).__name__}, which a graph cannot take", _PASS_TENSORS
             )
+
+
+def _rebuilt(path: str, value: Any, replacements: Mapping[str, Any]) -> Any:
+    """Not a closure: one that calls itself would keep the tensors alive until a garbage collection."""
+    if path in replacements or (items := items_of(value)) is None:
+        return replacements.get(path, value)
+    return assemble(
+        type(value), [(key, _rebuilt(f"{path}.{key}", item, replacements)) for key, item in items]
+    )
 
 
 def autocast(dtypes: Mapping[str, torch.dtype | None]) -> AbstractContextManager[Any]:
