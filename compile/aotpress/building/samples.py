@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..compiler.verify.gate import loaded
@@ -47,7 +48,10 @@ def compared_samples(
     if compiled.is_flat:
         raise GateError("The AOTI sample has one colour, and eager's does not. Nothing was published.")
 
-    psnr, ssim = eager.psnr(compiled), eager.ssim(compiled)
+    with ThreadPoolExecutor() as pool:  # for a video each takes seconds, and the GPU is still held
+        eager_file = pool.submit(eager.save, folder / "samples", "eager")
+        aoti_file = pool.submit(compiled.save, folder / "samples", "aoti")
+        psnr, ssim = eager.psnr(compiled), eager.ssim(compiled)
     likeness = "identical" if psnr is None else f"PSNR {psnr:.1f} dB" + (f", SSIM {ssim:.3f}" if ssim else "")
     log.info(
         f"samples: {likeness}, from {report.compiled_calls} compiled and {report.eager_calls} eager calls"
@@ -57,9 +61,4 @@ def compared_samples(
             f"The AOTI sample has {psnr:.1f} dB against eager's, and `gate.psnr` asks for {bounds.psnr:g}. "
             "Nothing was published."
         )
-    return Samples(
-        eager=eager.save(folder / "samples", "eager"),
-        aoti=compiled.save(folder / "samples", "aoti"),
-        psnr=psnr,
-        ssim=ssim,
-    )
+    return Samples(eager=eager_file.result(), aoti=aoti_file.result(), psnr=psnr, ssim=ssim)
