@@ -40,7 +40,7 @@ logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 # at the end. Tests that use a shared package come late, so that they do not wait for it.
 FIRST_FILES = """
     test_families test_page test_guided test_refusals test_zerogpu test_gpu_calls
-    test_stock test_setup test_jobs test_guides
+    test_stock test_pool test_setup test_jobs test_guides
     test_frame test_matches test_preflight test_crashes test_access test_restarts test_faults test_hub_page
     test_bench test_spaces test_deploy
 """.split()  # noqa: SIM905

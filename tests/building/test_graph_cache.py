@@ -17,6 +17,8 @@ from aotpress.store import graphs, open_store
 from aotpress.store.graphs import GraphCache
 from fakes.hub import WRITER
 
+GENERATE = compiler.Generator.generate
+
 
 class Compiling(BaseException):
     pass
@@ -120,6 +122,15 @@ def transposed(model):
 def test_what_decides_the_code_is_in_the_key(on_the_disk, toy_copy, options):
     assert publish(toy_copy, **options) is None
     assert publish(toy_copy).reused_graphs == 1
+
+
+def test_along_a_declared_axis_an_example_of_about_that_size_takes_the_same_graph(tmp_path, monkeypatch):
+    axes = {"tokens": {"dims": ["x[1]"], "range": [2, 512]}}
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler.Generator, "generate", GENERATE)
+        first = publish(tmp_path, examples=at(256), axes=axes, name="first")
+    assert publish(tmp_path, examples=at(240), axes=axes).graphs[0].sha256 == first.graphs[0].sha256
+    assert publish(tmp_path, examples=at(16), axes=axes, name="small") is None
 
 
 def test_so_are_the_models_globals_and_inductors_settings(toy_copy, monkeypatch):

@@ -78,6 +78,21 @@ def test_every_shipped_model_in_one_run_stays_within_a_spaces_disk(run, zerogpu,
     assert {"flux-dev", "ltx2-fp8"} < large.keys()
 
 
+@pytest.mark.parametrize("name", ["wan22-i2v", "ltx2", "sdxl", "flux2-klein"])
+def test_of_a_published_listing_all_the_weights_are_downloaded_and_no_copies(run, zerogpu, hub, name):
+    (request,) = run(config := read_config(name))
+    folder = request.source.checkpoint.folder
+    large = {path for repo, path in hub.sizes if repo == config.model}
+    assert {path for path in large if not (folder / path).exists()} == set(
+        real_models.UNUSED.get(config.model, ["for-other-tools.safetensors"])
+    )
+
+
+def test_a_builds_working_memory_counts(run, zerogpu, config):
+    (error,) = run(config("gpu.working_gb = 17", "flux-dev"))
+    assert "34 GB of weights and needs 17 GB more to work" in error
+
+
 def test_going_by_the_filesystem_alone_would_end_the_space(run, zerogpu, monkeypatch):
     monkeypatch.setenv("AOTPRESS_DISK_GB", "4000")
     with pytest.raises(SpaceEnded):
@@ -110,7 +125,7 @@ def test_a_first_tuned_build_is_refused_if_no_call_fits_its_longest_part(run, ze
         assert zerogpu.downloaded == 0
     else:
         assert request.time.quota(request.time.longest_part) <= SECONDS_AT_ONCE[level]
-    assert isinstance(request, str) == (account != "pro" or name == "wan22-i2v")
+    assert isinstance(request, str) == (account != "pro" or name in ("wan22-i2v", "guided-vit-b16"))
 
 
 def test_flux_fits_one_call_of_a_free_account(run, zerogpu):

@@ -1,5 +1,6 @@
 import functools
 import inspect
+import re
 from unittest import mock
 
 import pytest
@@ -226,3 +227,23 @@ def test_where_float32_eager_is_itself_imprecise_float64_is_the_judge(compiled, 
     call = Call.bind(inspect.signature(model.forward), (toys.inputs()[0],), {})
     (check,) = compare("probe", model, call, compiled)
     assert (check.reference, check.passed) == ("float64", passes)
+
+
+def test_an_area_is_bounded_and_the_largest_sizes_within_it_are_probed(tmp_path):
+    model = nn.Conv2d(2, 2, 3, padding=1).to(toys.DEVICE).eval()
+    axes = {
+        "height": {"dims": ["input[2]"], "range": [2, 32]},
+        "width": {"dims": ["input[3]"], "range": [2, 32], "max_product": {"height": 400}},
+    }
+
+    @torch.no_grad()
+    def run(height, width):
+        return model(torch.randn(1, 2, height, width, device=toys.DEVICE))
+
+    built = aotpress.publish(model, [lambda: run(8, 12)], name="area", to=tmp_path, axes=axes).manifest
+    probed = {tuple(map(int, re.findall(r"=(\d+)", check.probe))) for check in built.graphs[0].checks}
+    assert probed == {(8, 12), (2, 2), (2, 32), (32, 2), (12, 32), (32, 12)}
+    report = aotpress.load(model, tmp_path)
+    run(20, 20), run(21, 20)
+    assert (report.compiled_calls, report.eager_calls) == (1, 1)
+    assert "width * height <= 400" in str(report)

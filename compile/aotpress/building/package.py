@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -75,15 +75,13 @@ def open_compiler(
     log: Log,
     weights: float = 0,
 ) -> Iterator[Compiler]:
-    """`weights` are the bytes of a model that is still to be loaded. The pool starts meanwhile."""
+    """`weights` are the bytes of a model that is still to be loaded."""
     config.plan.require_support(environment)
     settings, size = (
         Settings.of(config, environment, build_key.max_autotune),
         PoolSize.here(environment, weights),
     )
     libraries = [name for name in _SLOW_IMPORTS if name in sys.modules]
-    if size.processes:
-        log.info(f"{size.processes} processes compile graphs side by side")
     with (
         closing(Generator(environment, size, libraries, log)) as generator,
         closing(Compiler(folder, settings, generator, cache, progress, log)) as compiler,
@@ -92,15 +90,18 @@ def open_compiler(
 
 
 def submit_unquantized(workload: Workload, config: Config, compiler: Compiler, log: Log) -> Capture | None:
-    """Captures the modules that stay as they are, so that they compile while the eager sample is made."""
+    """Captures the modules that stay as they are, so that they compile while the eager sample is made.
+
+    The capture then serves the gate as their fresh inputs.
+    """
     model, targets = workload.model, targets_of(workload.model, config)
     modules = unquantized_among(targets | find_auxiliary(model, config), model, config)
     if not (modules and compiler.generator.pool):
         return None
     lora = lora_targets(model, targets, config.lora, Log(log.name, lambda _: None))
     with unpatched(model), lora_removed(*targets.values()), frozen():
-        with log.stage("capture what is not quantised" if config.quantize else "capture"):
-            found = capture(modules, workload.examples(1))
+        with log.stage("capture what can start compiling"):
+            found = capture(modules, workload.examples(2))
         compiler.submit(found, roles_of(workload, config, found, lora))
     return found
 
@@ -114,11 +115,11 @@ def compiling(
     log: Log,
     *,
     restore: bool,
-    known: Capture | None = None,
+    early: Capture | None = None,
 ) -> Iterator[Compilation]:
     """Inside, the GPU is free and the C++ compiler is running, until the compilation's `finish`.
 
-    With `restore`, a model that the config quantises gets its own weights back at the end. `known` is what
+    With `restore`, a model that the config quantises gets its own weights back at the end. `early` is what
     `submit_unquantized` has captured.
     """
     settings, environment = compiler.settings, compiler.settings.environment
@@ -133,16 +134,13 @@ def compiling(
         frozen(),
     ):
         with log.stage("capture"):
-            check(traced := capture_calls(workload, config, seed=1, known=known))
+            check(traced := capture_calls(workload, config, seed=1))
         traced, parts, splits = compile_in_parts(compiler, workload, config, traced, lora, check, log)
         if compiler.progress.compiles_only:
             raise Interrupted
         compiler.generator.close_pool()
         with log.stage("capture fresh inputs"):
-            served = {path: each for path, each in named_modules(model).items() if path in compiler.paths}
-            fresh = capture(
-                served, workload.examples(2), traced if workload.may_be_interrupted else None, parts
-            )
+            fresh = _fresh_capture(workload, traced, compiler.paths, parts, early)
         package = Package(
             name=build_key.name,
             environment=environment,
@@ -229,13 +227,24 @@ class Compilation:
         return coverage(modules, targets, graphs, workload.examples(1)[0], workload.may_be_interrupted)
 
 
-def capture_calls(workload: Workload, config: Config, seed: int, known: Capture | None = None) -> Capture:
+def _fresh_capture(
+    workload: Workload, traced: Capture, paths: Set[str], parts: Collection[str], early: Capture | None
+) -> Capture:
+    missing = paths - early.paths if early else paths
+    if early and not missing:
+        return early
+    modules = {path: each for path, each in named_modules(workload.model).items() if path in missing}
+    like = traced.of(missing) if workload.may_be_interrupted else None
+    fresh = capture(modules, workload.examples(2), like, parts)
+    if early:
+        fresh.absorb(early)
+    return fresh
+
+
+def capture_calls(workload: Workload, config: Config, seed: int) -> Capture:
     """The calls that the examples make to the config's targets."""
     targets = targets_of(workload.model, config) | find_auxiliary(workload.model, config)
-    missing = {path: each for path, each in targets.items() if not (known and path in known.paths)}
-    found = known or capture(missing, workload.examples(seed))
-    if known and missing:
-        found.absorb(capture(missing, workload.examples(seed)))
+    found = capture(targets, workload.examples(seed))
     if not found.groups and not found.unsupported:
         raise BuildError(
             "The examples never call a target. Check `targets`, and that each example runs the model."

@@ -31,17 +31,20 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
     with open_compiler(
         config, build_key, environment, folder, request.cache, progress, log, request.weight_bytes
     ) as compiler:
+        if pool := compiler.generator.pool:
+            log.info(f"{len(pool)} processes compile graphs side by side")
+            pool.start(len(pool))
         with log.stage(f"load {build_key.weights} weights"):
             workload = source.load(environment.device, log.progress)
         # A quantised model makes it while it has its own weights, and any other while its graphs build.
-        samples_first = (config.quantize or compiler.generator.pool) and not call.compiles_only
-        known = submit_unquantized(workload, built, compiler, log) if samples_first else None
+        samples_first = (config.quantize or pool) and not call.compiles_only
+        early = submit_unquantized(workload, built, compiler, log) if samples_first else None
         eager = eager_sample(workload, log) if samples_first else None
-        with compiling(workload, built, build_key, compiler, log, restore=False, known=known) as compilation:
+        with compiling(workload, built, build_key, compiler, log, restore=False, early=early) as compilation:
             if not samples_first:
                 eager = eager_sample(workload, log)
             package = compilation.finish()
-    del compilation, compiler, known  # they hold the captured calls and some unquantised weights
+    del compilation, compiler, early  # they hold the captured calls and some unquantised weights
     samples = compared_samples(workload, eager, package, config.gate, folder, log)
 
     rebuild.write_files(config, folder)

@@ -14,6 +14,30 @@ _SAVED_IN_FLOAT32 = ("WanTransformer3DModel", "AutoencoderKLWan", "UNet2DModel",
 _DDPM = {"unet": {"class": "UNet2DModel", "sample_size": 32}, "scheduler": {"class": "DDPMScheduler"}}
 _ADM_BYTES = 2_230_000_000
 _SHARD_BYTES = 10**10
+_OTHER_RUNTIMES = ("model.onnx", "model.onnx_data", "openvino_model.bin", "openvino_model.xml")
+# As public download scripts list these repos: the shards of a component, and the files for other uses.
+SHARDS = {
+    "Wan-AI/Wan2.2-I2V-A14B-Diffusers": {"transformer": 12, "transformer_2": 12, "text_encoder": 3},
+    "Lightricks/LTX-2": {"transformer": 8, "text_encoder": 11},
+    "stabilityai/stable-diffusion-xl-base-1.0": {"unet": 1},
+}
+UNUSED = {
+    "Lightricks/LTX-2": [
+        "ltx-2-19b-distilled.safetensors",
+        "latent_upsampler/diffusion_pytorch_model.safetensors",
+        "text_encoder/diffusion_pytorch_model-00001-of-00012.safetensors",
+    ],
+    "black-forest-labs/FLUX.2-klein-4B": ["flux-2-klein-4b.safetensors"],
+    "stabilityai/stable-diffusion-xl-base-1.0": [
+        "sd_xl_base_1.0.safetensors",
+        "vae_1_0/diffusion_pytorch_model.safetensors",
+        "vae_decoder/model.onnx",
+        "text_encoder_2/model.fp16.safetensors",
+        *(f"{part}/{name}" for part in ("unet", "text_encoder_2") for name in _OTHER_RUNTIMES),
+        *(f"{part}/diffusion_pytorch_model.fp16.safetensors" for part in ("unet", "vae")),
+        *(f"{part}/diffusion_flax_model.msgpack" for part in ("unet", "vae")),
+    ],
+}
 
 
 def put_on(hub, config):
@@ -24,7 +48,7 @@ def put_on(hub, config):
         _put(hub, config.model, lambda: ({}, {config.guided.adm.file: _ADM_BYTES}))
     elif config.model:
         name = config.pipeline or "DDPMPipeline"
-        _put(hub, config.model, lambda: _pipeline(name, config.at_full_size().random or _DDPM))
+        _put(hub, config.model, lambda: _pipeline(config.model, name, config.at_full_size().random or _DDPM))
 
 
 def _put(hub, repo, contents):
@@ -35,20 +59,21 @@ def _put(hub, repo, contents):
         hub.sizes |= {(repo, path): size for path, size in sizes.items()}
 
 
-def _pipeline(name, specs):
+def _pipeline(repo, name, specs):
     index, files, sizes = {"_class_name": name}, {}, {}
     for component, spec in specs.items():
         if isinstance(spec, dict):
             cls = spec["class"].replace("ByteTokenizer", "PreTrainedTokenizerFast")
             library = "diffusers" if hasattr(diffusers, cls) else "transformers"
             index[component] = cls.split(".") if "." in cls else [library, cls]
-            for ours, theirs in zip((files, sizes), _component(spec), strict=True):
+            made = _component(spec, SHARDS.get(repo, {}).get(component))
+            for ours, theirs in zip((files, sizes), made, strict=True):
                 ours |= {f"{component}/{path}": each for path, each in theirs.items()}
-    single_file = {"for-other-tools.safetensors": sum(sizes.values())}
-    return files | {"model_index.json": json.dumps(index).encode()}, sizes | single_file
+    unused = dict.fromkeys(UNUSED.get(repo, ["for-other-tools.safetensors"]), max(sizes.values()))
+    return files | {"model_index.json": json.dumps(index).encode()}, sizes | unused
 
 
-def _component(spec):
+def _component(spec, count=None):
     """Its small files, and the sizes of its large ones."""
     if spec["class"] == "ByteTokenizer" or not issubclass(library_class(spec["class"]), torch.nn.Module):
         return {"config.json": b"{}"}, {}
@@ -61,7 +86,7 @@ def _component(spec):
         module.tie_weights()
     stem = "diffusion_pytorch_model" if is_diffusers else "model"
     size = sum(each.nbytes for each in module.parameters())
-    count = -(-size // _SHARD_BYTES)
+    count = count or -(-size // _SHARD_BYTES)
     if count == 1:
         return files, {f"{stem}.safetensors": size}
     shards = [f"{stem}-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]

@@ -28,6 +28,8 @@ START_SECONDS = 10
 """The time that a worker takes to start, before the build's clock runs."""
 _LEAST_SHARE = 2 / 3
 """The share that a build needs of a stated time, since that has room for a slower card."""
+_LONGEST_SHARE = 0.8
+"""As in the logs of FLUX, where it is the decoder, and of Wan, where it is the gate with the samples."""
 _AUTOTUNE_FACTOR = 4
 
 
@@ -49,8 +51,8 @@ class Estimate:
 
     @property
     def longest_part(self) -> int:
-        """What one call has to fit: a graph, or the gate with the samples. Taken to be half of a build."""
-        return min(START_SECONDS + self.least // 2, self.least)
+        """What one call has to fit: a graph, or the gate with the samples."""
+        return min(START_SECONDS + int(_LONGEST_SHARE * self.least), self.least)
 
     def seconds_for(self, quota: float) -> int:
         return int(quota / _QUOTA_FACTORS[self.size])

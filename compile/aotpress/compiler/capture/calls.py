@@ -147,7 +147,6 @@ class Capture:
         """`other` is of the same examples, and of other modules."""
         for key, group in other.groups.items():
             self.groups.setdefault(key, group).absorb(group)
-        self.unsupported |= other.unsupported
         self.seen = [ours | theirs for ours, theirs in zip(self.seen, other.seen, strict=True)]
 
     def offload(self) -> None:

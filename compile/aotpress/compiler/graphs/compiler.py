@@ -230,23 +230,35 @@ class Compiler:
 
     def _compile(self, spec: GraphSpec) -> _PendingGraph:
         name = self._unused_name(spec.group.module_class)
-        graph: ExportedGraph
-        if found := self._cache.take(spec.key, name, tuple(spec.group.paths), self.folder, self._log):
-            self._log.info(f"{name} is reused from a build of {found.created:%Y-%m-%d %H:%M} UTC")
-            if found.lora_failure:
-                self._log.warning(f"{name} will run eager with a LoRA: {found.lora_failure}")
-            self.progress.add(spec.key, name, is_new=False)
-            graph, entry = found.graph, self._threads.submit(lambda: found)
-        else:
-            with nullcontext() if self.generator.has_started(spec) else self.progress.compiling():
-                generated = self.generator.generate(spec, name)
-            graph, entry = generated.graph, self._threads.submit(self._keep, spec.key, generated)
+        found = self._cache.take(spec.key, name, tuple(spec.group.paths), self.folder, self._log)
+        if found and (reused := self._reused(spec, found)):
+            return reused
+        with nullcontext() if self.generator.has_started(spec) else self.progress.compiling():
+            generated = self.generator.generate(spec, name)
+        entry = self._threads.submit(self._keep, spec.key, generated)
+        return self._with_strides(_PendingGraph(generated.graph, spec, entry, is_reused=False))
 
-        pending = _PendingGraph(graph, spec, entry, is_reused=found is not None)
-        served = spec.served(graph.signature)
+    def _reused(self, spec: GraphSpec, found: CachedGraph) -> _PendingGraph | None:
+        """None if it was traced along another branch of the code, or with other globals."""
+        graph = found.graph
+        pending = _PendingGraph(graph, spec, self._threads.submit(lambda: found), is_reused=True)
+        if not accepts(graph.signature, spec.unserved[0].call):
+            self._discard(pending)
+            return None
         try:
-            device = self.settings.environment.device
-            return replace(pending, graph=with_strides(graph, served, device)) if served else pending
+            pending = self._with_strides(pending)
+        except GuardError:
+            return None
+        self._log.info(f"{graph.name} is reused from a build of {found.created:%Y-%m-%d %H:%M} UTC")
+        if found.lora_failure:
+            self._log.warning(f"{graph.name} will run eager with a LoRA: {found.lora_failure}")
+        self.progress.add(spec.key, graph.name, is_new=False)
+        return pending
+
+    def _with_strides(self, pending: _PendingGraph) -> _PendingGraph:
+        served, device = pending.spec.served(pending.graph.signature), self.settings.environment.device
+        try:
+            return replace(pending, graph=with_strides(pending.graph, served, device)) if served else pending
         except GuardError:
             self._discard(pending)
             raise

@@ -80,9 +80,10 @@ class FormTask:
             timings += f", of which {gpu.held - held:.1f} s on the GPU"
         return Form(traced.signature(), traced.matches, graph, build, timings)
 
-    def run_elsewhere(self, key: str, gpu: GpuLock) -> Form:
+    def run_elsewhere(self, identity: tuple[str, str], gpu: GpuLock) -> Form:
         """On a copy, in a process that lacks whatever the program has changed in torch or in a library."""
-        if replace(self.spec, settings=replace(self.spec.settings, torch_state=torch_state())).key != key:
+        settings = replace(self.spec.settings, torch_state=torch_state())
+        if replace(self.spec, settings=settings).identity != identity:
             raise BuildError("the program has changed its code or the settings of torch")
         return self.run(gpu)
 

@@ -93,7 +93,7 @@ class Generator:
             self._gpu = GpuLock(lock_file := self._scratch / "gpu.lock")
             setup = partial(_set_up, environment, tuple(libraries))
             self.pool = CompilePool(size.processes, size.threads, lock_file, setup)
-            self._submitted: dict[tuple[str, FormKind], _Submitted] = {}
+            self._submitted: dict[tuple[object, FormKind], _Submitted] = {}
             stack.enter_context(self._gpu)
             stack.callback(self.close_pool)
             self.close = stack.pop_all().close
@@ -112,12 +112,12 @@ class Generator:
         """Has the pool start on a graph that `generate` will probably be asked for."""
         kinds: list[FormKind] = ["plain", "lora"]
         for kind in kinds[: 1 + spec.takes_lora]:
-            if (spec.key, kind) not in self._submitted:
-                form = self.pool.submit(dumps(partial(self._task(spec, kind).run_elsewhere, spec.key)))
-                self._submitted[spec.key, kind] = _Submitted(form, self._threads.submit(_built, form))
+            if (spec.identity, kind) not in self._submitted:
+                form = self.pool.submit(dumps(partial(self._task(spec, kind).run_elsewhere, spec.identity)))
+                self._submitted[spec.identity, kind] = _Submitted(form, self._threads.submit(_built, form))
 
     def has_started(self, spec: GraphSpec) -> bool:
-        submitted = self._submitted.get((spec.key, "plain"))
+        submitted = self._submitted.get((spec.identity, "plain"))
         return bool(submitted and (submitted.form.running() or submitted.form.done()))
 
     def generate(self, spec: GraphSpec, name: str) -> GeneratedGraph:
@@ -146,7 +146,7 @@ class Generator:
         return FormTask(spec, kind, self._attention[spec.key], self._scratch)
 
     def _form(self, spec: GraphSpec, kind: FormKind, label: str) -> tuple[Form, Future[Path]]:
-        submitted = self._submitted.pop((spec.key, kind), None)
+        submitted = self._submitted.pop((spec.identity, kind), None)
         if submitted and not submitted.form.cancel():
             try:
                 with self._log.stage(f"compile {label}"), self._gpu.released():

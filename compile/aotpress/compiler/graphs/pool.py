@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -37,13 +38,23 @@ class CompilePool:
     def __init__(self, size: int, threads: int, lock_file: Path, setup: Callable[[], object]) -> None:
         """Each process calls `setup` once, and may compile that many Triton kernels at a time."""
         self._tasks: queue.SimpleQueue[tuple[bytes, Future[Any]] | None] = queue.SimpleQueue()
-        self._processes = [self._start(threads, lock_file, setup) for _ in range(size)]
+        self._size = size
+        self._start_one = partial(self._start, threads, lock_file, setup)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._submitted = 0
 
     def __len__(self) -> int:
-        return len(self._processes)
+        return self._size
+
+    def start(self, count: int) -> None:
+        """Until it has that many processes, or its size. They take seconds to import torch."""
+        while len(self._processes) < min(count, self._size):
+            self._processes.append(self._start_one())
 
     def submit(self, task: bytes) -> Future[Any]:
         """`task` is what `placeholders.dumps` makes of a function that takes the GPU's lock."""
+        self.start(self._submitted)  # the build's own process can take the first
+        self._submitted += 1
         self._tasks.put((task, future := Future[Any]()))
         return future
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import nn
 
 from ...config import Axis, Config
 from ...core.calls.call import Call
+from ...core.calls.layouts import Layout
 from ...core.modules.code import code_digest
 from ...core.modules.structure import Structure
 from ...environment import Environment, library_versions
@@ -23,7 +25,7 @@ from ..capture.calls import CallGroup, CapturedCall
 from ..capture.summary import TraceSummary
 from ..inductor.generate import MAX_AUTOTUNE, inductor_options
 from ..passes import Passes, require_known, switched_on
-from ..shapes.dynamic import accepts, dynamic_dims
+from ..shapes.dynamic import DimRef, accepts, dynamic_dims
 from ..shapes.per_sample import BatchAxis
 
 _LAYERS = ("compiler", "core", "format", "kernels", "lora", "precision", "tracing")
@@ -114,19 +116,32 @@ class GraphSpec:
 
     @cached_property
     def key(self) -> str:
-        """Weights' values, module paths and the axes of other modules are not in it."""
+        """Whoever takes a graph by it still has to see that it makes the module's operations."""
         settings, unread = self.settings, self.group.unread
         plugins = [*settings.passes.values(), *[type(self.backend)] * bool(self.backend)]
+        dims = dynamic_dims(self.calls(self.records), self.axes, unread)
+        free = {each.ref for each in dims if each.declared or each.follows}
+        calls = [
+            [_outline(each, free) for each in self.calls(some)] for some in (self.records, self.unserved)
+        ]
         parts = {
             "tools": [_tools(), settings.environment.model_dump(), code_digest(plugins, ())],
             "settings": [*settings.passes, settings.options, settings.max_autotune, settings.torch_state],
-            "module": [self.structure.digest, self.structure.code, repr(self.summary.sharing_key())],
-            "calls": [[_outline(each.call) for each in some] for some in (self.records, self.unserved)],
-            "sizes": [repr(dynamic_dims(self.calls(self.records), self.axes, unread)), repr(self.batch)],
-            "products": {name: axis.max_product for name, axis in self.axes.items() if axis.max_product},
+            "module": [self.structure.digest, self.structure.code],
+            "calls": calls,
+            "sizes": [[each.ref, each.follows] if each.follows else repr(each) for each in dims],
+            "limits": [
+                repr(self.batch),
+                {name: each.max_product for name, each in self.axes.items() if each.max_product},
+            ],
             "role": [sorted(unread), self.is_auxiliary, self.is_splittable, self.has_lora],
         }
         return digest(parts)[:32]
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """With the operations, which the module's globals and libraries decide too."""
+        return self.key, repr(self.summary.sharing_key())
 
 
 def torch_state() -> str:
@@ -135,9 +150,15 @@ def torch_state() -> str:
     return repr([sorted(inductor.items()), torch.are_deterministic_algorithms_enabled()])
 
 
-def _outline(call: Call) -> list[object]:
-    strides = {path: each.stride() for path, each in call.tensors.items()}
-    return [call.constants, call.tensor_meta(), strides, call.positional, call.size_arguments]
+def _outline(call: Call, free: Collection[DimRef]) -> list[object]:
+    """Along declared axes a graph serves any size. Its kernels are tuned for about this many elements."""
+    tensors = {
+        path: [meta.dtype, meta.device, Layout.of(call.tensors[path])]
+        + [None if (path, dim) in free else size for dim, size in enumerate(meta.shape)]
+        for path, meta in call.tensor_meta().items()
+    }
+    magnitude = round(math.log2(max(sum(map(torch.numel, call.inputs())), 1)))
+    return [call.constants, tensors, magnitude, call.positional, call.size_arguments]
 
 
 @cache
