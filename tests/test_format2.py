@@ -5,6 +5,7 @@ Then published packages would run eager, so the cure is in the source and never 
 """
 
 import json
+import re
 import tarfile
 
 import numpy as np
@@ -33,6 +34,10 @@ def unpacked(name, folder):
     with tarfile.open(FROZEN / f"{name}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+WITH_WIDER_RANGES = r"(wan22|qwen-image(?!-whole)).*|flux.*-(fp8|fast)|fibo2-fast"
+"""Shipped configs whose packages CHANGELOG.md asks to build again."""
 
 
 @pytest.fixture(scope="module")
@@ -127,8 +132,9 @@ def test_an_fp8_graph_for_a_gpu_still_fits_its_blocks(name):
 
 def test_each_config_has_the_hash_that_it_had(configs):
     hashes = json.loads((FROZEN / "config_hashes.json").read_text())
-    for source in (lambda name: configs / f"{name}.toml", str):
-        assert {name: read_config(source(name)).build_key().config_hash for name in hashes} == hashes
+    assert {name: read_config(configs / f"{name}.toml").build_key().config_hash for name in hashes} == hashes
+    changed = {name for name in hashes if read_config(name).build_key().config_hash != hashes[name]}
+    assert changed == {name for name in hashes if re.fullmatch(WITH_WIDER_RANGES, name)}
 
 
 @needs_its_torch
@@ -153,7 +159,7 @@ def test_each_manifest_is_read_whole(store):
             lambda graph: graph.update(requires=["sparse_inputs"], output={"kind": "sparse"}),
             "`sparse_inputs`",
         ),
-        (lambda graph: graph["operations"][0].update(spelling=2), "operations in spelling 2"),
+        (lambda graph: graph["operations"][0].update(spelling=3), "operations in spelling 3"),
     ],
 )
 def test_a_graph_that_requires_more_of_a_loader_is_refused(tmp_path, change, named):

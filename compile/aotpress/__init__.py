@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .api.publish import from_config, publish
     from .building.workflow import Result
     from .guided.sampler import GuidedSampler
+    from .serving.estimate.request import RequestEstimate, estimate
     from .serving.load.loader import load, report, unload
     from .serving.report import Report
 
@@ -33,10 +34,12 @@ __all__ = [
     "GuidedSampler",
     "LoadError",
     "Report",
+    "RequestEstimate",
     "Result",
     "SetupError",
     "StoreError",
     "__version__",
+    "estimate",
     "from_config",
     "load",
     "optimize_pipeline_",
@@ -49,6 +52,8 @@ __all__ = [
 _LAZY = {
     "Report": ".serving.report",
     "report": ".serving.load.loader",
+    "estimate": ".serving.estimate.request",
+    "RequestEstimate": ".serving.estimate.request",
     "load": ".serving.load.loader",
     "unload": ".serving.load.loader",
     "Result": ".building.workflow",

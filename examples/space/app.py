@@ -22,7 +22,13 @@ for repo in loras:
     pipe.lora_state_dict(repo)  # downloads it now, outside a visitor's GPU time
 
 
-@spaces.GPU
+def duration(prompt: str, size: int, styles: Sequence[str], scale: float, seed: int) -> float:
+    """A short one gets the GPU sooner. A new worker also reads the weights, and loads each LoRA."""
+    expected = aotpress.estimate(pipe, prompt, height=size, width=size)
+    return 60 if expected.seconds is None else 30 + 3 * len(styles) + 1.5 * expected.seconds
+
+
+@spaces.GPU(duration=duration)
 def generate(prompt: str, size: int, styles: Sequence[str], scale: float, seed: int) -> tuple[Image, str]:
     pipe.unload_lora_weights()
     names = [f"style{index}" for index in range(len(styles))]

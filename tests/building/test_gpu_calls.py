@@ -90,7 +90,7 @@ def built(scheduler, folder, text, clock_speed=1, **variables):
 
 def test_only_the_last_call_of_a_quantised_build_makes_a_sample(scheduler, toolkit, tmp_path):
     text = re.sub("targets.*", "targets = ['transformer.norm_out']\nquantize = 'int8'", THREE_GRAPHS)
-    text = text.replace("200", "300")
+    text = text.replace("200", "270")
     error, log = built(scheduler, tmp_path, text, **toolkit)
     steps = re.findall(r"\] (asking|compile|sample with eager|verify)", "\n".join(log))
     assert (error, steps) == (None, ["asking", "compile", "asking", "sample with eager", "verify"])

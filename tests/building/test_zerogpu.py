@@ -174,7 +174,7 @@ class Space:
 def running_space(tmp_path_factory, toolkit):
     home = tmp_path_factory.mktemp("space")
     (added := home / "packages" / "_added").mkdir(parents=True)
-    for name, seconds in {"a": 60, "b": 60, "c": 60, "d": 60, "long": 300, "longer": 600}.items():
+    for name, seconds in {"a": 60, "b": 60, "c": 60, "d": 60, "long": 270, "longer": 600}.items():
         rest = "targets = ['transformer.norm_out']\naxes = {}" if name == "d" else LOST_AXIS
         (added / f"{name}.toml").write_text(
             f"extends = 'tiny-flux'\nlora = false\ngpu.seconds = {seconds}\n{rest}"
@@ -231,7 +231,7 @@ def test_a_call_that_is_too_long_is_cut_to_a_smaller_accounts_if_a_part_of_the_b
     space.ask("/start", ["long", "longer", "a"])
     errors = [each["error"] for each in space.settled()["run"]]
     assert [(each.seconds, each.answer == "approved") for each in space.scheduler.calls] == [
-        *[(450, False), (240, True)],
+        *[(405, False), (240, True)],
         (900, False),
         (90, True),
     ]

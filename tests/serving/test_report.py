@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from types import SimpleNamespace
 
 import diffusers
@@ -89,3 +90,30 @@ def test_a_controlnet_of_the_packages_blocks_is_patched_or_counted(built, fits):
     torch.testing.assert_close(picture(), eager, atol=1e-4, rtol=1e-4)
     assert "controlnet.transformer_blocks.0" in (report.patched if fits else report.unserved)
     assert (report.compiled_calls, "100%" in str(report)) == (2 * len(report.patched), fits)
+
+
+def taylorseer(**options):
+    config = diffusers.TaylorSeerCacheConfig(cache_interval=2, disable_cache_before_step=1, **options)
+    return lambda pipe: pipe.transformer.enable_cache(config)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (taylorseer(), "cached by TaylorSeer.*use_lite_mode=True.*FirstBlockCacheConfig"),
+        (
+            lambda pipe: pipe.transformer.enable_layerwise_casting(),
+            "`enable_layerwise_casting`.*Drop that line",
+        ),
+        (taylorseer(use_lite_mode=True), None),
+        (lambda pipe: pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig()), None),
+    ],
+)
+def test_a_hook_inside_the_blocks_is_named_and_its_cures_work(built, change, reason):
+    change(pipe := aotpress.from_config("tiny-flux"))
+    report = aotpress.load(pipe, built("tiny-flux")[0])
+    pipe("a boat", height=32, width=32, num_inference_steps=3, max_sequence_length=24, output_type="latent")
+    if reason:
+        assert re.search(reason, report.reasons[0])
+    else:
+        assert report.compiled_calls > report.eager_calls == len(report.unserved) == 0

@@ -50,7 +50,7 @@ def assert_whole(store, names):
     listing = open_store(store).listing()
     assert sorted(name for name, _ in listing.packages) == sorted(names)
     card = listing.fetch("README.md").read_text()
-    assert card.startswith("My own words")
+    assert "\nMy own words" in card or card.startswith("My own words")
     for name in names:
         assert card.count(f"| [{name}/") == 1
         assert aotpress.load(toys.stack(), store, name=name, strict=True).patched

@@ -59,7 +59,7 @@ def test_a_package_is_one_commit_and_the_owners_text_stays(hub, toy_package):
     assert len(hub.repos[REPO]) == 2
     assert url.endswith(hub.head(REPO))
     card = hub.files(REPO)["README.md"].decode()
-    assert card.startswith("# My own words\n")
+    assert card.split("---\n", 2)[2].startswith("\n# My own words\n")
     assert "<script>" not in card
 
 

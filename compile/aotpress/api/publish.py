@@ -7,16 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import sources
 from ..building.builders import LiveBuilder
 from ..building.package import capture_calls
 from ..building.workflow import Result, build_and_publish
-from ..compiler.capture.calls import Capture
-from ..compiler.capture.summary import TraceSummary
+from ..compiler.capture.calls import Capture, CapturedCall
 from ..compiler.capture.targets import targets_of
 from ..config import Config, read_config, validated
+from ..core.calls.call import autocast
 from ..environment import Environment, detect, library_versions
 from ..errors import BuildError, ConfigError, Error, summary
 from ..events import Log, to_logger
@@ -24,6 +25,7 @@ from ..format.manifest import BuildKey, digest
 from ..lora.layers import lora_removed
 from ..sources.base import LiveWorkload
 from ..store import Location, open_store
+from ..tracing.cache import Tracer, Watch
 
 
 def publish(
@@ -68,8 +70,8 @@ def publish(
             config, _outline(seen), (each.module for each in seen.records), max_autotune
         )
         environment = environment_of(seen)
-        traces = (TraceSummary.of(each.module, each.call, environment.device).trace for each in seen.records)
-        build_key = build_key.model_copy(update={"operations": digest([each.digest for each in traces])})
+        operations = [_operations(each, environment.device) for each in seen.records]
+        build_key = build_key.model_copy(update={"operations": digest(operations)})
         builder = LiveBuilder(workload, config, build_key, environment)
         return build_and_publish(build_key, builder.environment, builder, store, force, log)
 
@@ -103,6 +105,13 @@ def environment_of(seen: Capture) -> Environment:
         each for record in seen.records for each in (*record.module.parameters(), *record.call.inputs())
     )
     return detect(next((str(each.device) for each in tensors if each.device.type != "cpu"), "cpu"))
+
+
+def _operations(record: CapturedCall, device: str) -> str:
+    """In the first spelling, which the keys of published packages have."""
+    with torch.no_grad(), autocast(record.call.autocast):
+        tracer = Tracer(record.call.signature(), device, spelling=1)
+        return tracer.current(record.module, record.call, {}, {}, None, Watch()).trace.digest
 
 
 def _outline(seen: Capture) -> list[Any]:

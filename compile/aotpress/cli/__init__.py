@@ -19,6 +19,7 @@ from ..errors import ConfigError, Error, needing_extra
 from ..events import Log
 from ..store import open_store
 from . import hub
+from .find import find_packages
 from .options import (
     AsJson,
     Force,
@@ -198,6 +199,7 @@ def ui(to: To = None) -> None:
     launch(create_page(to))
 
 
+app.command("find")(find_packages)
 app.command("jobs")(hub.build_on_jobs)
 app.command("deploy")(hub.deploy_space)
 

@@ -254,7 +254,7 @@ class Gpu(_Table):
     """What a build needs of a GPU."""
 
     size: Annotated[Literal["large", "xlarge"], BeforeValidator(_canonical)] = "large"
-    seconds: PositiveInt = 300
+    seconds: PositiveInt = 200
     weights_gb: PositiveFloat | None = None
     """The size of the loaded model, for a plan that uses no network."""
     working_gb: PositiveFloat = 2

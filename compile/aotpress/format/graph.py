@@ -8,7 +8,15 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeInt, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    model_validator,
+)
 
 from .operations import SPELLING, Operations
 from .record import Name, Record
@@ -169,6 +177,8 @@ class Graph(CompiledGraph):
     """How far the graph is from the unquantised module, measured like a check's error."""
     eager_ms: float | None = None
     compiled_ms: float | None = None
+    timings: tuple[tuple[PositiveInt, PositiveFloat], ...] = ()
+    """For calls of one sample, from small to large: the elements of the arguments, and the milliseconds."""
 
 
 def require_known(graph: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from .record import Record
 from .signature import all_hold, is_size_expression
 
 CHECKSUM_LENGTH = 4
-SPELLING = 1
+SPELLING = 2
 """The version of how a trace writes its operations down. Digests of two spellings cannot be compared."""
 
 

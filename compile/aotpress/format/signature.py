@@ -117,6 +117,13 @@ class Signature(BaseModel):
             for path, spec in self.tensors.items()
         }
 
+    def elements(self, sizes: Mapping[str, int]) -> int:
+        """Of all the inputs, when the axes have these sizes."""
+        return sum(math.prod(shape) for path, shape in self.shapes(sizes).items() if path not in self.unread)
+
+    def one_sample(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        return {**sizes, **({self.per_sample: 1} if self.per_sample else {})}
+
     def sample_dims(self) -> dict[str, int]:
         """For each input that has the `per_sample` axis, its dim."""
         shapes = ((path, spec.shape) for path, spec in self.inputs.items())

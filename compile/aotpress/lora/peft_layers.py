@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..core.calls.call import Call, is_plain
 from ..core.modules.forward import original_forward
 from ..errors import GuardError
-from ..format.operations import TraceOptions
+from ..format.operations import SPELLING, TraceOptions
 from ..tracing.cache import tracing_lock
 from ..tracing.reads import steps as reads
 from ..tracing.reads.snapshot import Snapshot
@@ -195,5 +195,7 @@ def _traced(module: nn.Module) -> Trace:
     call = Call.bind(inspect.signature(original_forward(module)), (x,), {})
     with tracing_lock, torch.no_grad():
         return trace(
-            Subject(module, call, call.signature(), "cpu"), {}, TraceOptions(positional=1, factors=())
+            Subject(module, call, call.signature(), "cpu", SPELLING),
+            {},
+            TraceOptions(positional=1, factors=()),
         )

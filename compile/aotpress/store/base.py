@@ -54,6 +54,7 @@ class Listing:
     visibility: Visibility = "public"
     sha256: Callable[[str], str | None] = _nothing
     """A file's SHA-256, if that is known without a download. Raises DamagedError if it is missing."""
+    commit: str | None = None
 
     def manifest(self, name: str, variant: str) -> Manifest | None:
         if (name, variant) not in self.packages:

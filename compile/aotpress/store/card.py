@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import re
 
+import yaml
+
 from ..format.manifest import Manifest, Stock
+from ..hub.links import is_folder
 
 FILE = "README.md"
+TAG = "aotpress"
 
+_METADATA = re.compile(r"\ufeff?\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
 _BEGIN = "<!-- aotpress:begin (rewritten at each publish; text outside these marks is kept) -->"
 _END = "<!-- aotpress:end -->"
 _TABLE = re.compile(r"<!-- aotpress:begin(?:(?!<!-- aotpress:begin).)*?" + _END, re.DOTALL)
@@ -57,7 +62,7 @@ def updated(content: bytes | None, built: Manifest, source: str) -> bytes:
     rows = {line.split("|")[1]: line for line in [*lines, _row(built)] if line.startswith("| [")}
     table = "\n".join([_BEGIN, "", _HEADER, *sorted(rows.values()), "", _END])
     card = card[: old.start()] + table + card[old.end() :] if old else f"{card.rstrip()}\n\n{table}\n"
-    return _with_stock_snippet(card, built, source).encode(errors="surrogateescape")
+    return _with_metadata(_with_stock_snippet(card, built, source), built).encode(errors="surrogateescape")
 
 
 def without(content: bytes, folder: str) -> bytes:
@@ -65,6 +70,38 @@ def without(content: bytes, folder: str) -> bytes:
     card, mark = content.decode(errors="surrogateescape"), re.escape(_stock_mark(folder))
     card = _TABLE.sub(lambda table: re.sub(rf"(?m)^\| \[{re.escape(folder)}\].*\n", "", table.group()), card)
     return re.sub(rf"(?s)\n{mark}.*?{mark}\n?", "", card).encode(errors="surrogateescape")
+
+
+def model_tag(model: str) -> str:
+    """The Hub indexes `base_model` for model repos only, and a tag for every kind."""
+    return f"{TAG}:{model.lower()}"
+
+
+def folders_for(content: bytes, model: str) -> list[str]:
+    """Those of the packages that the card lists for this model."""
+    rows = re.findall(r"(?m)^\| \[(.+?)\]\(.*?\) \| (.+?) \|", content.decode(errors="replace"))
+    return [folder for folder, named in rows if named.lower() == _plain(model).lower()]
+
+
+def _with_metadata(card: str, built: Manifest) -> str:
+    """Metadata that the owner has written stays. If it is not YAML, it is left as it is."""
+    models = [built.model] if built.model and not is_folder(built.model) else []
+    wanted = {"base_model": models, "tags": [TAG, built.environment.variant, *map(model_tag, models)]}
+    block = _METADATA.match(card)
+    try:
+        before = dict(yaml.safe_load(block[1]) or {}) if block else {}
+    except (yaml.YAMLError, TypeError, ValueError):
+        return card
+    after = dict(before)
+    for key, values in wanted.items():
+        present = before.get(key) or []
+        present = present if isinstance(present, list) else [present]
+        if missing := [each for each in values if each not in present]:
+            after[key] = [*present, *missing]
+    if after == before:
+        return card
+    text = card[block.end() :] if block else f"\n{card}"
+    return f"---\n{yaml.safe_dump(after, sort_keys=False, allow_unicode=True)}---\n{text}"
 
 
 def _stock_mark(folder: str) -> str:

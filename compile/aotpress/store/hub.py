@@ -200,6 +200,7 @@ class HubStore:
             metadata_files_in(files),
             _visibility(info),
             partial(self._sha256, files),
+            info.sha,
         )
 
     def _require_privacy(self) -> None:

@@ -17,7 +17,7 @@ from ..core.calls.call import Call
 from ..core.calls.layouts import Layout
 from ..core.locks import process_lock
 from ..errors import GuardError
-from ..format.operations import Operations
+from ..format.operations import SPELLING, Operations
 from ..format.signature import Signature
 from .reads.snapshot import Snapshot
 from .trace import Subject, Trace, first_trace, trace
@@ -83,12 +83,18 @@ class Tracer:
     """For one graph. Traces are shared by the whole process, and inherited by its forks."""
 
     def __init__(
-        self, signature: Signature, device: str, scalar_inputs: tuple[int, ...] | None = None
+        self,
+        signature: Signature,
+        device: str,
+        scalar_inputs: tuple[int, ...] | None = None,
+        spelling: int = SPELLING,
     ) -> None:
+        """A trace that is compared with a graph's operations has their spelling."""
+        self._spelling = spelling
         self._signature = signature
         self._device = device
         self._scalar_inputs = scalar_inputs
-        self._key = signature.model_dump_json(), device, scalar_inputs
+        self._key = signature.model_dump_json(), device, scalar_inputs, spelling
         self._times: deque[float] = deque(maxlen=_MAX_TRACES)
         self._traced: WeakSet[nn.Module] = WeakSet()
 
@@ -102,7 +108,8 @@ class Tracer:
         watch: Watch,
     ) -> Current:
         """One that holds at `sizes`, made at `usual_sizes` if that will do. `watch` gets its checks."""
-        subject, kind = Subject(module, call, self._signature, self._device), self._kind(call, expected)
+        spelling, kind = expected.spelling if expected else self._spelling, self._kind(call, expected)
+        subject = Subject(module, call, self._signature, self._device, spelling)
 
         def make(at: Mapping[str, int]) -> Trace:
             if expected:
@@ -126,8 +133,14 @@ class Tracer:
         watch: Watch,
     ) -> Current:
         """As `like`, for tensors that are not contiguous. `sizes` also has the strides of their gaps."""
-        subject = Subject(module, call, self._signature, self._device, strides.arguments)
-        kind = self._kind(call, None), like.options, frozenset(strides.arguments.items()), *strides[1:]
+        subject = Subject(module, call, self._signature, self._device, like.spelling, strides.arguments)
+        kind = (
+            self._kind(call, None),
+            like.options,
+            like.spelling,
+            frozenset(strides.arguments.items()),
+            *strides[1:],
+        )
         with tracing_lock:
             found = self._at(sizes, kind, subject, lambda at: trace(subject, at, like.options), watch)
         watch.checks.append(found.holds)

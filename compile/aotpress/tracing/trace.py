@@ -20,7 +20,7 @@ from ..core.calls.outputs import split_output
 from ..core.modules.forward import original_forward
 from ..core.values import NUMBERS
 from ..errors import GuardError
-from ..format.operations import SPELLING, Operations, TraceOptions
+from ..format.operations import Operations, TraceOptions
 from ..format.signature import Signature, all_hold
 from ..lora.layers import without_lora
 from .errors import NEEDS_AUTOGRAD, ConcurrentChange, Refusal, Write, explained
@@ -57,6 +57,7 @@ class Subject:
     """It gives all but the tensors."""
     signature: Signature
     device: str
+    spelling: int
     layouts: Mapping[str, Layout] | None = None
     """The layouts of the arguments that are not contiguous. With None, weights count as contiguous."""
 
@@ -82,6 +83,7 @@ class Trace:
     """For an exception, the id of the process. A fork, which may have a GPU, tries again."""
     was_disturbed: bool
     """By another thread, so that it holds for no module."""
+    spelling: int
     digest: str
     checksums: str
     uses: tuple[int, ...]
@@ -110,7 +112,7 @@ class Trace:
 
     def operations(self, inputs: Sequence[int]) -> Operations:
         return Operations(
-            spelling=SPELLING,
+            spelling=self.spelling,
             digest=self.digest,
             checksums=self.checksums,
             sizes=dict(self.sizes),
@@ -190,7 +192,7 @@ def _trace(
         recorder = Recorder(log, arguments, signals, on_linear)
         with_strides = subject.layouts is not None
         fakes = Fakes(symbols, subject.device, log, arguments, on_scalar, options.autograd, with_strides)
-        operations = OperationLog(fakes, symbols, expected.checksums if expected else None)
+        operations = OperationLog(fakes, symbols, expected.checksums if expected else None, subject.spelling)
         tensors = {path: _argument(path, subject, fakes, symbols) for path in signature.tensors}
         for path, tensor in tensors.items():
             operations.name(tensor, path)
@@ -229,6 +231,7 @@ def _trace(
         failure=explained(error) if error else None,
         raised_in=None if is_final else os.getpid(),
         was_disturbed=isinstance(error, ConcurrentChange),
+        spelling=subject.spelling,
         digest=operations.digest,
         checksums=operations.checksums,
         uses=() if error else tuple(operations.uses),

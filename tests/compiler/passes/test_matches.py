@@ -51,8 +51,7 @@ MATCHES = {
     },
     "tiny-qwen": {
         "qwen-image": _QWEN | {"gelu_epilogue": [2, 2]},
-        "qwen-image-fp8": _QWEN
-        | {"gelu_epilogue": [1, 1], "fp8_matmul": [10, 10], "fused_fp8_quantization": [6, 6]},
+        "qwen-image-fp8": _QWEN | {"fp8_matmul": [12, 12], "fused_fp8_quantization": [8, 8]},
     },
     "tiny-wan": {
         "wan22-i2v": _WAN | {"gelu_epilogue": [1], "dequantize_int8": [10]},

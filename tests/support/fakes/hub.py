@@ -7,6 +7,8 @@ import json
 import math
 import time
 
+from huggingface_hub import RepoCard
+
 from fakes.jobs import FakeJobs
 from fakes.loopback import Reply, route
 
@@ -62,6 +64,8 @@ class FakeHub(FakeJobs):
         self.repos = {}
         """By id: each commit's files, oldest first."""
         self.private = set()
+        self.models = set()
+        """The repos that were created as model repos."""
         self.settings = {}
         """Of Spaces."""
         self.accounts = {WRITER: account("me"), READER: account("me", token="read")}
@@ -118,6 +122,7 @@ class FakeHub(FakeJobs):
         reply = Reply(409 if repo in self.repos else 200, {"url": f"{self.url}/datasets/{repo}"})
         if repo not in self.repos:
             self.commit(repo, {".gitattributes": b""})
+            self.models |= {repo} if asked.get("type", "model") == "model" else set()
             if asked.get("private") or asked.get("visibility") == "private":
                 self.private.add(repo)
         return reply
@@ -143,6 +148,18 @@ class FakeHub(FakeJobs):
     @route("POST", "/api/validate-yaml")
     def validate(self, request):
         return Reply(body={"errors": [], "warnings": []})
+
+    @route("GET", "/api/(?P<kind>datasets|models)")
+    def search(self, request, kind):
+        """By the tags in the cards' metadata. A token also sees the private repos."""
+        found = []
+        for repo in (each for each in self.repos if (each in self.models) == (kind == "models")):
+            card = self.files(repo).get("README.md", b"").decode()
+            tags = RepoCard(card).data.get("tags") or [] if card.startswith("---") else []
+            is_visible = repo not in self.private or _token(request) in (WRITER, READER)
+            if is_visible and set(request.query["filter"]) <= set(tags):
+                found.append({"id": repo, "tags": tags, "private": repo in self.private})
+        return Reply(body=found)
 
     @route("GET", rf"{_API}/auth-check/write")
     @_needs("write")

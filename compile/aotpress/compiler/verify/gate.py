@@ -35,6 +35,7 @@ from ..shapes.strides import in_any_order
 from .attention import kernel_checks, rounding
 from .lora import lora_probes, weak_lora_check
 from .probes import Probe, probes
+from .timings import by_size
 
 
 class _NotServedError(GateError):
@@ -78,9 +79,9 @@ class Verifier:
         record = self._records(graph)[0].restored()
         with loaded(record.module, self._alone(graph), self.folder, strict=True), torch.no_grad():
             eager_ms, compiled_ms = self._milliseconds(graph, record)
-            error = self._quantization_error(graph, record)
+            error, timings = self._quantization_error(graph, record), by_size(graph, record, compiled_ms)
         figures = {"quantization_error": error, "eager_ms": eager_ms, "compiled_ms": compiled_ms}
-        return Graph.model_validate(dict(graph) | figures)
+        return Graph.model_validate(dict(graph, timings=timings) | figures)
 
     def _alone(self, graph: CompiledGraph) -> Package:
         return self.package.model_copy(update={"graphs": (graph,), "quantization": {}, "splits": ()})

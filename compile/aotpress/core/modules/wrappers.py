@@ -20,6 +20,27 @@ from .forward import ForwardWrapper, is_own_forward
 _MAX_DEPTH = 6
 _MAX_OBJECTS = 2000
 
+_WHOLE_BLOCKS = "a cache that skips whole blocks, such as `FirstBlockCacheConfig`"
+_INNER_HOOKS = {
+    "group_offloading": (
+        "is offloaded by itself, and a graph needs all of the block's weights at once",
+        'Use `offload_type="block_level"`, or `enable_model_cpu_offload`.',
+    ),
+    "layerwise_casting": (
+        "is cast for each call by `enable_layerwise_casting`, and a graph reads weights as they are stored",
+        "Drop that line. A package with `quantize` saves as much memory.",
+    ),
+    **{
+        hook: (f"is cached by {name}, and a graph computes the whole block", f"Use {other}{_WHOLE_BLOCKS}.")
+        for hook, name, other in (
+            ("taylorseer_cache", "TaylorSeer", "its `use_lite_mode=True`, or "),
+            ("pyramid_attention_broadcast", "Pyramid Attention Broadcast", ""),
+            ("faster_cache_block", "FasterCache", ""),
+        )
+    },
+}
+"""By the name that diffusers registers each under, its cause and its cure."""
+
 Setter = Callable[[Any], object]
 
 
@@ -40,15 +61,13 @@ def innermost_forwards(module: nn.Module) -> list[Setter]:
     return found
 
 
-def offloaded_layer(module: nn.Module) -> GuardError | None:
-    """Names a layer inside `module` whose weights are moved only once it is called."""
+def hooked_layer(module: nn.Module) -> GuardError | None:
+    """Names a layer inside `module` that diffusers or accelerate has given a hook which no graph can have."""
     for path, layer in list(module.named_modules(prefix="self"))[1:]:
-        hooks = getattr(vars(layer).get("_diffusers_hook"), "hooks", ())
-        if "group_offloading" in hooks or getattr(vars(layer).get("_hf_hook"), "offload", False):
-            return GuardError(
-                f"`{path}` is offloaded by itself, and a graph needs all of the block's weights at once",
-                'Use `offload_type="block_level"`, or `enable_model_cpu_offload`.',
-            )
+        hooks = [*getattr(vars(layer).get("_diffusers_hook"), "hooks", ())]
+        hooks += ["group_offloading"] * getattr(vars(layer).get("_hf_hook"), "offload", False)
+        for cause, cure in filter(None, map(_INNER_HOOKS.get, hooks)):
+            return GuardError(f"`{path}` {cause}", cure)
     return None
 
 

@@ -58,6 +58,14 @@ class Candidate:
     def prepare(self, module: nn.Module, watch: Watch, both_spellings: bool) -> None:
         self.matcher.prepare(module, watch, both_spellings)
 
+    def lora_binary(self) -> Binary:
+        if self.with_lora is None:
+            raise GuardError(
+                "it has an unfused LoRA, and the package was built without a graph for LoRAs",
+                "Build it again with `lora = true`, or fuse the LoRA before `load`.",
+            )
+        return self.with_lora
+
     def bind(self, module: nn.Module, call: Call, watch: Watch) -> Run:
         """Raises GuardError if the graph may not serve such calls. Either way, `watch` says for how long."""
         graph, call = self.graph, call.with_size_arguments(self.graph.signature.size_arguments)
@@ -86,12 +94,7 @@ class Candidate:
                 raise GuardError(reason, AS_BUILT)
             binary, extras = self.binary, list[Tensor]()
             if adapters := layers.adapters():
-                if self.with_lora is None:
-                    raise GuardError(
-                        "it has an unfused LoRA, and the package was built without a graph for LoRAs",
-                        "Build it again with `lora = true`, or fuse the LoRA before `load`.",
-                    )
-                binary, extras = self.with_lora, list(map(_packed, layers.inputs(adapters, device)))
+                binary, extras = self.lora_binary(), list(map(_packed, layers.inputs(adapters, device)))
             arguments = list(map((call.tensors | lengths).__getitem__, paths))
             if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *weights, *extras))):
                 raise GuardError("gradients are being recorded", "Call it under `torch.no_grad()`.")

@@ -11,7 +11,7 @@ from torch import nn
 
 from ...core.calls.call import Call
 from ...core.modules.forward import PATCHED, ForwardWrapper, is_traced, original_forward
-from ...core.modules.wrappers import innermost_forwards, offloaded_layer
+from ...core.modules.wrappers import hooked_layer, innermost_forwards
 from ...environment import on_zerogpu
 from ...errors import GuardError
 from ...lora import peft_layers
@@ -46,6 +46,7 @@ class Guard(ForwardWrapper):
         "_strict",
         "_varying",
         "candidates",
+        "forecasts",
         "path",
         "report",
     )
@@ -68,6 +69,8 @@ class Guard(ForwardWrapper):
         self._strict = strict
         self._is_installed = True
         self._signature = inspect.signature(original_forward(module))
+        self.forecasts: dict[Hashable, Any] = {}
+        """What `estimate` keeps about the module."""
         self._routes: dict[Hashable, _Route] = {}
         self._snapshots: dict[Current, Hashable] = {}
         free = [{*each.graph.signature.factors, *each.graph.signature.unread} for each in candidates]
@@ -96,6 +99,10 @@ class Guard(ForwardWrapper):
         with QuantizedLinear() if has_quantized else nullcontext():
             return type(self.module).forward(self.module, *args, **kwargs)
 
+    @property
+    def signature(self) -> inspect.Signature:
+        return self._signature
+
     def prepare(self) -> None:
         """On ZeroGPU, whatever is left to the first call is done again for each request."""
         for candidate in self.candidates:
@@ -123,7 +130,7 @@ class Guard(ForwardWrapper):
         if is_outermost:
             del attributes["forward"]
         del attributes["__getstate__"]
-        self._is_installed, self._routes, self._snapshots = False, {}, {}
+        self._is_installed, self._routes, self._snapshots, self.forecasts = False, {}, {}, {}
         self._listed_in().remove(self.path)
 
     def _listed_in(self) -> list[str]:
@@ -151,7 +158,7 @@ class Guard(ForwardWrapper):
         with runtime.without_subclass_dispatch():
             is_outdated = route and not all(check(call) for check in route.checks)
         if is_outdated:
-            route, self._routes = None, {}  # the others may hold weights that the module no longer has
+            route, self._routes, self.forecasts = None, {}, {}  # they may hold weights that are gone
         if route is None:
             self._signature = inspect.signature(original_forward(self.module))
             call = Call.bind(self._signature, args, kwargs)
@@ -185,17 +192,19 @@ class Guard(ForwardWrapper):
                 reasons.append(error.after())
                 checks += watch.checks
         else:
-            route = _Route(_joined([*filter(None, [obstacle(self.module)]), *reasons]), checks)
+            route = _Route(joined_reasons(self.module, reasons), checks)
         self._routes[call.key(self._varying)], self._snapshots = route, snapshots
         return route
 
 
 def obstacle(module: nn.Module) -> GuardError | None:
     """What the program has done to the module, which says more than where a trace stopped."""
-    return uncovered_adapter(module) or offloaded_layer(module)
+    return uncovered_adapter(module) or hooked_layer(module)
 
 
-def _joined(errors: Sequence[GuardError]) -> GuardError:
+def joined_reasons(module: nn.Module, errors: Sequence[GuardError]) -> GuardError:
+    """`errors` has one for each of its graphs."""
+    errors = [*filter(None, [obstacle(module)]), *errors]
     causes = "; ".join(dict.fromkeys(each.cause for each in errors))
     return GuardError(causes or "it has no graph", next((each.cure for each in errors if each.cure), None))
 

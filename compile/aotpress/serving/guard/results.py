@@ -40,7 +40,7 @@ class Results:
         self._weights = found.snapshot.values
         self._orders = orders
         self._places: list[_Place] = []
-        for index, (memory, tensor, strides, offset, _) in enumerate(found.trace.placements):
+        for index, (memory, tensor, strides, offset, *_) in enumerate(found.trace.placements):
             is_alone = [each.memory for each in found.trace.placements].count(index) == 1
             if strides is None or (index in keeps_layout and len(strides) == 5 and is_alone):
                 self._places.append(_Place(memory, tensor, None, 0))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from ...core.calls.call import describe_tensor
 from ...core.modules.components import components, named_modules
@@ -49,15 +51,18 @@ class Patcher:
         self.candidates: dict[str, list[Candidate]] = defaultdict(list)
         self._modules = named_modules(model)
         self._by_class: dict[str, list[str]] = defaultdict(list)
-        self._by_stem: dict[str, list[str]] = defaultdict(list)
         for path, module in self._modules.items():
-            self._by_class[type(module).__name__].append(path)
-            self._by_stem[graph_stem(type(module).__name__)].append(path)
+            for name in _class_names(module):
+                self._by_class[name].append(path)
+        self._by_stem: dict[str, list[str]] = defaultdict(list)
+        for name, paths in self._by_class.items():
+            self._by_stem[graph_stem(name)] += paths
         self._waiting: dict[str, list[Candidate]] = defaultdict(list)
         """Graphs that a module does not fit now. The program may yet change it."""
         self._structures: dict[str, list[Structure]] = {}
         self._mismatches: dict[str, Callable[[], GuardError]] = {}
         self._misfits: dict[tuple[str, str, bool], _Misfit | None] = {}
+        self._markers: dict[str, set[str]] = {}
         self._rules: Rules = {}
         self._own: set[str] = set()
         """The paths that some package is for, siblings apart."""
@@ -68,32 +73,45 @@ class Patcher:
 
     def modules_for(self, files: Iterable[str]) -> set[str]:
         """The modules of the classes that a package has graphs for, by the names of its files."""
-        stems = {re.split(r"[-.]", file)[0] for file in files if file.endswith((".pt2", ".structure.json"))}
-        return {path for stem in stems for path in self._by_stem.get(stem, ())}
+        return {path for stem in _stems(files) for path in self._by_stem.get(stem, ())}
+
+    def may_have_renamed(self, files: Collection[str]) -> bool:
+        """Whether the model has the largest weight of one of a package's graphs, in whatever class."""
+        for stem in _stems(files):
+            if stem not in self._markers:
+                self._markers[stem] = {weight_marker(stem, each) for each in self._holders}
+            if not self._markers[stem].isdisjoint(files):
+                return True
+        return False
 
     def served_by(self, package: Package) -> set[str]:
         """The modules that a package fits, if it may quantise them."""
         return {
             path
             for graph in package.graphs
-            for path in self._matching_paths(graph)
+            for path in (*self._matching_paths(graph), *self._renamed(graph))
             if not self._misfit(path, graph, package, bool(package.quantization))
         }
 
     def weight_markers(self, path: str) -> set[str]:
         """Those of the packages whose graphs could be for this module."""
-        module_class, bindings = type(self._modules[path]).__name__, self.structures(path)[0].bindings
-        weights = map(describe_tensor, (*bindings.tensors, *bindings.quantized))
-        return {weight_marker(module_class, each) for each in {None, *weights}}
+        bindings = self.structures(path)[0].bindings
+        weights = {None, *map(describe_tensor, (*bindings.tensors, *bindings.quantized))}
+        return {weight_marker(name, each) for name in _class_names(self._modules[path]) for each in weights}
 
     def add_package(self, package: Package, fetch: Fetch) -> None:
         rules = self._rules_for(package)
         fitting: list[tuple[Candidate, list[str]]] = []
         misfits: list[tuple[str, Candidate, Callable[[], GuardError]]] = []
+        matching = {graph.name: self._matching_paths(graph) for graph in package.graphs}
+        taken = {path for paths in matching.values() for path in paths}
         for graph in package.graphs:
             paths, candidate = [], _candidate(graph, fetch, package)
-            self._own.update(own := self._matching_paths(graph))
-            for path in (*own, *self._siblings(graph, package)):
+            renamed = (
+                path for path in self._renamed(graph) if not self._misfit(path, graph, package, bool(rules))
+            )
+            self._own.update(own := [*matching[graph.name], *renamed])
+            for path in (*own, *self._siblings(graph, taken)):
                 is_quantized = bool(rules) and path in own  # no build has seen what it would cost a sibling
                 if graph.quantized_attention and path in self.candidates:
                     continue  # another package serves it in a higher precision
@@ -174,21 +192,36 @@ class Patcher:
         return path not in self._own or all(each.graph.auxiliary for each in candidates)
 
     def _matching_paths(self, graph: CompiledGraph) -> list[str]:
-        """Modules of the graph's class: those at the paths it was built for, or all if none is there."""
-        same_class = self._by_class[graph.module_class]
-        patterns = set(map(with_wildcards, graph.modules))
-        return [
-            path
-            for path in same_class
-            if any(_prefixes(pattern, with_wildcards(path)) for pattern in patterns)
-        ] or same_class
+        """Modules of the graph's class or a subclass: those at the paths it was built for, or else all."""
+        same_class = self._by_class.get(graph.module_class, [])
+        return _at_its_paths(graph, same_class) or same_class
 
-    def _siblings(self, graph: CompiledGraph, package: Package) -> list[str]:
+    def _renamed(self, graph: CompiledGraph) -> list[str]:
+        """Where the model lacks the class, modules that may be a copy of it. Only a fit makes them count."""
+        if graph.module_class in self._by_class or not graph.largest_weight:
+            return []
+        layers = self._holders.get(graph.largest_weight, ())
+        around = (
+            ".".join(parts[:end])
+            for parts in (each.split(".") for each in layers)
+            for end in range(len(parts) + 1)
+        )
+        return _at_its_paths(graph, [path for path in dict.fromkeys(around) if path in self._modules])
+
+    @cached_property
+    def _holders(self) -> dict[str, list[str]]:
+        """By a parameter's dtype and shape, the paths of the layers that have such a one."""
+        found = defaultdict(list)
+        for path, module in self._modules.items():
+            for weight in module.parameters(recurse=False):
+                found[describe_tensor(weight)].append(path)
+        return found
+
+    def _siblings(self, graph: CompiledGraph, taken: Collection[str]) -> list[str]:
+        """`taken` are the paths that some graph of the package is for."""
         built = (with_wildcards(path).partition(".") for path in graph.modules)
         inner = {rest for component, _, rest in built if rest and component in self._components}
-        alike = (each for each in package.graphs if each.module_class == graph.module_class)
-        own = {path for each in alike for path in self._matching_paths(each)}
-        others = (path for path in self._by_class[graph.module_class] if path not in own)
+        others = (path for path in self._by_class.get(graph.module_class, ()) if path not in taken)
         return [path for path in others if with_wildcards(path).partition(".")[2] in inner]
 
     def _misfit(self, path: str, graph: CompiledGraph, package: Package, quantizing: bool) -> _Misfit | None:
@@ -257,6 +290,19 @@ class Patcher:
             module = self._modules[path]
             self._structures[path] = list(map(Structure, dict.fromkeys((without_lora(module), module))))
         return self._structures[path]
+
+
+def _class_names(module: nn.Module) -> Iterable[str]:
+    return dict.fromkeys(each.__name__ for each in type(module).__mro__ if each not in nn.Module.__mro__)
+
+
+def _stems(files: Iterable[str]) -> set[str]:
+    return {re.split(r"[-.]", file)[0] for file in files if file.endswith((".pt2", ".structure.json"))}
+
+
+def _at_its_paths(graph: CompiledGraph, paths: Iterable[str]) -> list[str]:
+    patterns = set(map(with_wildcards, graph.modules))
+    return [path for path in paths if any(_prefixes(pattern, with_wildcards(path)) for pattern in patterns)]
 
 
 def _candidate(graph: CompiledGraph, fetch: Fetch, package: Package) -> Candidate:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
 from ...errors import StoreError
 from ...format.manifest import MARKER, Manifest, marker
@@ -48,4 +49,11 @@ def shortlist(
         if modules[package] - done:
             read([package])
             done |= modules[package]
+    if not served():  # a Space may have its own copy of a library's classes, under other names
+        others = (each for each in packages if each not in modules)
+        read(
+            islice(
+                (each for each in others if patcher.may_have_renamed(listing.packages[each])), _MAX_SIMILAR
+            )
+        )
     return [found[package] for package in packages if package in found and wanted(found[package])]

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...format.operations import CHECKSUM_LENGTH
 from ..errors import Refusal
+from . import canonical
 from .fakes import Fakes, TraceFunction, address, is_fake
 from .shortcuts import plain_result
 from .sizes import Sizes
@@ -28,8 +29,6 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MAY_DO_NOTHING = ("to", "type_as", "contiguous", "dropout", "feature_dropout", "alpha_dropout")
 _CLAMPING = ("slice", "split", "split_with_sizes", "chunk", "tensor_split", "squeeze", "narrow")
 """Their choices by size show in the shape or the number of their results, which the code may go on to use."""
-_RESHAPING = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
-"""The shape of the result says all that they do, however it was spelt."""
 _TORCH = ("aten", "prims", "quantized", "mkldnn", "onednn", "inductor")
 _KERNEL_CHOICES = ("cudnn_enable", "cudnn_enabled")
 _ALWAYS_CONTIGUOUS = ("contiguous", "linear", "mm", "bmm", "addmm", "layer_norm")
@@ -40,7 +39,7 @@ _LAID_OUT_AS_THEIR_INPUTS = ("cat", "stack", "clone", "_to_copy", "type_as", "ge
 class OperationLog(TorchDispatchMode):
     """With `expected`, the checksums of another trace, it ends at the first operation that differs."""
 
-    def __init__(self, fakes: Fakes, sizes: Sizes, expected: str | None) -> None:
+    def __init__(self, fakes: Fakes, sizes: Sizes, expected: str | None, spelling: int) -> None:
         super().__init__()
         self.checksums = ""
         self.uses: list[int] = []
@@ -50,10 +49,11 @@ class OperationLog(TorchDispatchMode):
         self._fakes = fakes
         self._sizes = sizes
         self._expected = expected
-        self._hash = hashlib.sha256()
-        self._names: dict[int, tuple[Tensor, str]] = {}
+        self._hash = hashlib.sha256(b"" if spelling == 1 else b"spelling %d" % spelling)
+        self._spelling = spelling
+        self._names: dict[int, tuple[Tensor, canonical.Name]] = {}
         self._copies: list[tuple[int, str]] = []
-        """Where `contiguous` copied, and what. It is written down only once an operation could tell."""
+        """What may have copied, or has decided strides. It is written only once an operation could tell."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -68,7 +68,7 @@ class OperationLog(TorchDispatchMode):
     def count(self) -> int:
         return len(self.checksums) // CHECKSUM_LENGTH
 
-    def name(self, tensor: Tensor, name: str) -> None:
+    def name(self, tensor: Tensor, name: canonical.Name) -> None:
         self._names[id(tensor)] = tensor, name
 
     def write(self, *parts: Any) -> None:
@@ -113,17 +113,55 @@ class OperationLog(TorchDispatchMode):
             self._fakes.claim_outputs(outputs, (args, kwargs))
             self._note_layouts(func, name, (args, kwargs), outputs)
             if name == "contiguous" and id(args[0]) not in self._fakes.weights:
-                self.name(result, original := self._spelt(args[0]))
-                self._copies.append((self.count, original))
-                return result
-            if name in _RESHAPING and "dtype" not in given:
-                self.write("reshape", args[0], result.shape)
+                self.name(result, self._name_of(args[0]))
+                self._copies.append((self.count, self._spelt(args[0])))
+            elif self._spelling > 1:
+                self._write_canonical(func, given, outputs)
+            elif name in canonical.RESHAPING and "dtype" not in given:
+                self._write_results(outputs, "reshape", args[0], result.shape)
             else:
-                arguments = sorted((key, each) for key, each in given.items() if key not in _KERNEL_CHOICES)
-                self.write(str(func), arguments, [each.dtype for each in outputs])
-            for index, each in enumerate(outputs):
-                self.name(each, f"%{self.count}.{index}")
+                self._write_call(str(func), given, outputs)
         return result
+
+    def _write_canonical(self, func: Any, given: dict[str, Any], outputs: list[Tensor]) -> None:
+        name, arguments = operation = canonical.operation(func, given, outputs)
+        if name in ("to", "expand_as") and id(given.get("other")) in self._fakes.weights:
+            self._name_of(given["other"])  # it gives only its dtype or its shape, but export takes it
+        if (views := canonical.views(func, operation, outputs, self._spelt)) is not None:
+            source = self._name_of(arguments["self"])
+            if name in canonical.RESHAPING:
+                self._copies.append((self.count, self._spelt((source, outputs[0].shape))))
+            for output, view in zip(outputs, views, strict=True):
+                self.name(output, view(source))
+            return
+        if canonical.commutes(operation):
+            first, second = arguments["self"], arguments["other"]
+            if self._rank(second) < self._rank(first):
+                arguments |= {"self": second, "other": first}
+                self._copies.append((self.count, "swapped"))  # the first operand decides the result's strides
+        self._write_call(name, arguments, outputs)
+
+    def _write_call(self, name: str, given: dict[str, Any], outputs: list[Tensor]) -> None:
+        arguments = sorted((key, each) for key, each in given.items() if key not in _KERNEL_CHOICES)
+        self._write_results(outputs, name, arguments, [each.dtype for each in outputs])
+
+    def _write_results(self, outputs: list[Tensor], *line: Any) -> None:
+        self.write(*line)
+        for index, each in enumerate(outputs):
+            self.name(each, f"%{self.count}.{index}")
+
+    def _name_of(self, tensor: Tensor) -> canonical.Name:
+        """A weight is known by the order of its uses. So its view takes a line, which counts as one."""
+        if id(tensor) in self._fakes.weights:
+            self.write("weight", tensor)
+            return f"%{self.count}.0"
+        if id(tensor) not in self._names:
+            raise Refusal("it makes a tensor by other means than an operation")
+        return self._names[id(tensor)][1]
+
+    def _rank(self, operand: Tensor) -> tuple[bool, str]:
+        is_a_weight = id(operand) in self._fakes.weights
+        return is_a_weight, "" if is_a_weight else self._spelt(operand)
 
     def _note_layouts(self, func: Any, name: str, arguments: Any, outputs: list[Tensor]) -> None:
         unsure, inputs = self._fakes.laid_out_by_a_kernel, list(filter(is_fake, tree_leaves(arguments)))
@@ -150,6 +188,5 @@ class OperationLog(TorchDispatchMode):
         if id(value) in self._fakes.weights:
             self.uses.append(self._fakes.weights[id(value)])
             return f"{value.dtype}{list(value.shape)}"
-        if id(value) not in self._names:
-            raise Refusal("it makes a tensor by other means than an operation")
-        return self._names[id(value)][1]
+        name = self._name_of(value)
+        return name if isinstance(name, str) else self._spelt(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..errors import Refusal
@@ -33,6 +34,8 @@ class Placement(NamedTuple):
     offset: str
     is_up_to_a_kernel: bool
     """Whether eager's choice of a kernel decides the order of its dims. That may differ from size to size."""
+    shape: tuple[str | None, ...]
+    dtype: torch.dtype
 
 
 def placements(
@@ -49,6 +52,5 @@ def placements(
         if not isinstance(memory, int) and (None in found or first.dtype != each.dtype):
             raise Refusal(f"it returns a view of `{fakes.inputs[address(each)]}` that cannot be made again")
         known = None if None in found else tuple(map(str, strides))
-        yield Placement(
-            memory, by_identity[id(each)], known, offset or "0", id(each) in fakes.laid_out_by_a_kernel
-        )
+        is_unsure, shape = id(each) in fakes.laid_out_by_a_kernel, tuple(map(sizes.expression, each.shape))
+        yield Placement(memory, by_identity[id(each)], known, offset or "0", is_unsure, shape, each.dtype)
