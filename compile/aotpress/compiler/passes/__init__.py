@@ -31,6 +31,10 @@ PASSES = {
     "split_concat_matmul": "matmul:SplitConcatMatmul",
     "fp8_matmul": "fp8:Fp8Matmul",
     "matmul_into_concat": "matmul:MatmulIntoConcat",
+    "concat_channels_last": "cpu:ConcatChannelsLast",
+    "group_norm_by_channel": "cpu:GroupNormByChannel",
+    "fused_upsample": "cpu:FusedUpsample",
+    "linear_as_convolution": "cpu:LinearAsConvolution",
 }
 """From a pass's name to `module:Class` in this package. An operation is offered to them in this order."""
 
