@@ -59,6 +59,28 @@ NARROW = {
         text_encoder = {{ {QWEN3} }}
         transformer = {{ num_layers = 1, num_single_layers = 1, num_attention_heads = 1, joint_attention_dim = 96 }}
     """,
+    "qwen-image-2.1": """
+        examples = [
+            { prompt = "a longer one", height = 96, width = 96, num_inference_steps = 3 },
+            { prompt = "a", height = 64, width = 64 },
+        ]
+        axes = { tokens = { range = [16, 256] }, cached_tokens = { range = [4, 96] }, prompt_tokens = { range = [4, 96] } }
+        [random]
+        vae = { base_dim = 4, decoder_base_dim = 4, num_res_blocks = 1 }
+        text_encoder = { text_config = { hidden_size = 32 }, vision_config = { out_hidden_size = 32 } }
+        transformer = { num_layers = 1, num_attention_heads = 1, context_in_dim = 32 }
+    """,
+    "wan22-t2v": """
+        examples = [{ prompt = "a", height = 32, width = 32, num_frames = 5, num_inference_steps = 2 }]
+        auxiliary = []
+        quantize = {}
+        axes = { video_tokens = { range = [4, 64] } }
+        [random]
+        vae = { base_dim = 4, num_res_blocks = 1 }
+        text_encoder = { d_model = 32 }
+        transformer = { num_layers = 1, num_attention_heads = 1, ffn_dim = 64, text_dim = 32 }
+        transformer_2 = { num_layers = 1, num_attention_heads = 1, ffn_dim = 64, text_dim = 32 }
+    """,
     "sdxl": f"""
         examples = [{{ prompt = "a", height = 64, width = 64, num_inference_steps = 2 }}]
         axes = {{ image_tokens = {{ range = [4, 64] }} }}
@@ -100,6 +122,8 @@ OTHER_CALL = {
     "qwen-image-edit-2511": {"width": 96, "prompt": "A longer one"},
     "z-image-turbo": {"width": 160, "prompt": ["A", "b" * 70, "c"]},
     "flux2-klein": {"width": 96, "num_images_per_prompt": 2, "image": [{"drawing": [96, 64]}] * 2},
+    "qwen-image-2.1": {"width": 160, "prompt": "Of a third length, and longer"},
+    "wan22-t2v": {"width": 48, "num_frames": 9},
     "sdxl": {"width": 96, "num_images_per_prompt": 2},
     "ltx2": {"width": 96, "num_frames": 17},
 }
@@ -121,7 +145,7 @@ def test_it_builds_with_loras_and_serves_another_call(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "matmuls"),
     {
-        "qwen-image-edit-2511": {("transformer_blocks", 10)},
+        "qwen-image-edit-2511": {("transformer_blocks", 12)},
         "z-image-turbo": {("noise_refiner", 7), ("context_refiner", 0), ("layers", 7)},
         "flux2-klein": {("transformer_blocks", 12), ("single_transformer_blocks", 2)},
         "ltx2": {("transformer_blocks", 10)},
@@ -147,6 +171,8 @@ def test_its_fp8_twin_exports_with_the_layers_that_it_names(name, matmuls, monke
         "qwen-image-edit-2511": 20.4,
         "z-image-turbo": 6.2,
         "flux2-klein": 3.9,
+        "qwen-image-2.1": 7.1,
+        "wan22-t2v": 14.3,
         "sdxl": 2.6,
         "ltx2": 18.9,
     }.items(),

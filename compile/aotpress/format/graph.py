@@ -177,8 +177,8 @@ class Graph(CompiledGraph):
     """How far the graph is from the unquantised module, measured like a check's error."""
     eager_ms: float | None = None
     compiled_ms: float | None = None
-    timings: tuple[tuple[PositiveInt, PositiveFloat], ...] = ()
-    """For calls of one sample, from small to large: the elements of the arguments, and the milliseconds."""
+    timings: tuple[tuple[PositiveInt, PositiveFloat, PositiveFloat], ...] = ()
+    """For calls of one sample, from small to large: the inputs' elements, its milliseconds, and eager's."""
 
 
 def require_known(graph: Mapping[str, Any]) -> None:

@@ -79,7 +79,7 @@ class Verifier:
         record = self._records(graph)[0].restored()
         with loaded(record.module, self._alone(graph), self.folder, strict=True), torch.no_grad():
             eager_ms, compiled_ms = self._milliseconds(graph, record)
-            error, timings = self._quantization_error(graph, record), by_size(graph, record, compiled_ms)
+            error, timings = self._quantization_error(graph, record), by_size(graph, record)
         figures = {"quantization_error": error, "eager_ms": eager_ms, "compiled_ms": compiled_ms}
         return Graph.model_validate(dict(graph, timings=timings) | figures)
 
@@ -132,7 +132,7 @@ class Verifier:
         }
         try:
             before, after = milliseconds(
-                runs, seconds_per_turn=0.1, turns=3, switch=lambda name: swap(weights[name])
+                runs, seconds_per_turn=0.06, turns=5, switch=lambda name: swap(weights[name])
             ).values()
         finally:
             swap(weights["aoti"])

@@ -139,19 +139,16 @@ def _inputs(guard: Guard, candidate: Candidate, call: Call, sizes: Mapping[str, 
 
 
 def _seconds(graph: Graph, sizes: Mapping[str, int], is_compiled: bool) -> float:
-    """Between two timings it follows a power of the elements. Beyond them it is in proportion, or constant."""
-    signature, compiled_ms = graph.signature, graph.compiled_ms or math.nan
+    """Between two timings it follows a power of the elements. Above them it is in proportion."""
+    signature = graph.signature
     looped = sizes.get(signature.per_sample or "", 1) if is_compiled else 1  # eager takes a batch at once
     elements = max(signature.elements(sizes) / looped, 1)
     example = max(signature.elements(signature.one_sample(graph.operations[0].sizes)), 1)
-    timings = graph.timings or ((example, compiled_ms),)
-    ms = (
-        timings[0][1]
-        if timings[1:] and elements <= timings[0][0]
-        else timings[-1][1] * elements / timings[-1][0]
-    )
+    rows = graph.timings or [(example, graph.compiled_ms or math.nan, graph.eager_ms or math.nan)]
+    timings = [(size, ours if is_compiled else theirs) for size, ours, theirs in rows]
+    (smallest, shortest), (largest, longest) = timings[0], timings[-1]
+    ms = shortest if elements <= smallest < largest else longest * elements / largest
     for (small, short), (large, long) in pairwise(timings):
         if small < elements <= large:
             ms = short * (long / short) ** (math.log(elements / small) / math.log(large / small))
-    slowdown = 1 if is_compiled else (graph.eager_ms or math.nan) / compiled_ms
-    return ms / 1000 * slowdown * looped
+    return ms / 1000 * looped

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...precision.schemes import is_quantized, owner_of
+
+
+def eager(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A call that no graph serves."""
+    with QuantizedLinear() if any(map(is_quantized, module.parameters())) else nullcontext():
+        return type(module).forward(module, *args, **kwargs)
 
 
 class QuantizedLinear(TorchFunctionMode):

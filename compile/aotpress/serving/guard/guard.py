@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -16,12 +16,11 @@ from ...environment import on_zerogpu
 from ...errors import GuardError
 from ...lora import peft_layers
 from ...lora.inputs import uncovered_adapter
-from ...precision.schemes import is_quantized
 from ...tracing.cache import Current, Watch
 from .. import runtime
 from ..report import Report
 from .candidate import Candidate
-from .fallback import QuantizedLinear
+from .fallback import eager
 from .matcher import Run
 
 _MAX_ROUTES = 256
@@ -95,9 +94,7 @@ class Guard(ForwardWrapper):
         if not self._is_waiting:
             self.report.count(is_compiled=False)
             self.report.turn_down(reason)
-        has_quantized = any(map(is_quantized, self.module.parameters()))
-        with QuantizedLinear() if has_quantized else nullcontext():
-            return type(self.module).forward(self.module, *args, **kwargs)
+        return eager(self.module, *args, **kwargs)
 
     @property
     def signature(self) -> inspect.Signature:
