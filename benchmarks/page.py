@@ -65,7 +65,7 @@ def fill(store: Path, count: int) -> None:
 
 
 def choice(page: int, seen: object) -> list[object]:
-    return [{"page": page}, False, False, False, [], [], "", "", seen]
+    return [{"page": page}, seen]
 
 
 def measure(url: str) -> dict[str, list[float]]:

@@ -135,7 +135,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("AOTPRESS_CACHE") or default).expanduser()
 
 
-def scratch_prefix(process: int) -> str:
+def scratch_prefix(process: int | str) -> str:
     """The prefix of a build's temporary folders. Whoever kills that process can find them by it."""
     return f"aotpress-build-{process}-"
 

@@ -15,11 +15,21 @@ from typing import Literal
 from .errors import Error, summary
 
 EventKind = Literal[
-    "start", "progress", "done", "info", "warning", "error", "traceback", "origin", "status", "location"
+    "start",
+    "progress",
+    "done",
+    "info",
+    "check",
+    "warning",
+    "error",
+    "traceback",
+    "origin",
+    "status",
+    "location",
 ]
 """`progress` comes every second or two in a long stage. `origin` is the traceback of a foreseen error.
 
-`status` and `location` are a Job's, as they were last observed.
+`check` is a detail that the page folds away. `status` and `location` are a Job's, as they were last observed.
 """
 
 _LEVELS = {
@@ -76,6 +86,9 @@ class Log:
 
     def info(self, text: str) -> None:
         self._say("info", text)
+
+    def check(self, text: str) -> None:
+        self._say("check", text)
 
     def warning(self, text: str) -> None:
         self._say("warning", text)

@@ -1,5 +1,6 @@
 import json
 import re
+from datetime import UTC, datetime
 
 import psutil
 import pytest
@@ -206,7 +207,10 @@ def test_without_quota_the_run_pauses_and_goes_on_with_another_accounts(space):
     space.ask("/start", ["a", "b", "c"])
     paused = space.settled()
     assert (paused["state"], statuses(paused)) == ("paused", ["failed", "waiting", "waiting"])
-    assert re.search(r"quota is used up \(90s requested vs. \d+s left\).*1:00:00", paused["paused_because"])
+    when = re.fullmatch(r"The ZeroGPU quota is used up. Try again after (.*) UTC.", paused["paused_because"])[
+        1
+    ]
+    assert 55 * 60 < (datetime.fromisoformat(f"{when}Z") - datetime.now(UTC)).total_seconds() < 61 * 60
 
     corrected = "extends = 'tiny-flux'\ngpu.seconds = 60\naxes.gone = { dims = ['gone[0]'], range = [1, 2] }"
     space.ask("/add_model", toml=corrected, name="c")
@@ -218,10 +222,13 @@ def test_without_quota_the_run_pauses_and_goes_on_with_another_accounts(space):
     assert [each.user for each in space.scheduler.calls] == ["pro", "pro", "free", "free"]
 
 
-@pytest.mark.parametrize(("user", "message"), [("pro", "no free GPU"), (None, "had no ZeroGPU token")])
-def test_without_a_gpu_or_a_token_it_pauses_too(space, user, message):
+@pytest.mark.parametrize(
+    ("user", "status", "message"),
+    [("pro", 503, "no free GPU"), ("pro", 500, "scheduler failed"), (None, None, "had no ZeroGPU token")],
+)
+def test_without_a_gpu_or_a_token_it_pauses_too(space, user, status, message):
     space.user, space.scheduler.accounts[None].used = user, 120
-    space.scheduler.intercept = lambda _: Reply(503) if user else None
+    space.scheduler.intercept = lambda _: Reply(status) if status else None
     space.ask("/start", ["a"])
     assert message in space.settled()["paused_because"]
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from aotpress.building.checks.doctor import check_store
 from aotpress.events import Log
 from aotpress.kernels import activations, lora, norm_rotary, quantize
 from aotpress.selftest import checks
+from aotpress.store import open_store
 from fakes.hub import READER
 from without_gpu.interpreter import interpret
 
@@ -57,3 +59,12 @@ def test_each_check_notices_a_wrong_result(monkeypatch):
     findings = checks.run_checks(Log("self-test", print))
     assert [each.topic for each in findings if not each.cure] == ["worker", "GPU call"]
     assert all(" eager" in each.detail for each in findings if each.cure)
+
+
+def test_on_a_space_a_read_token_and_a_folder_are_problems_in_its_terms(hub, monkeypatch, tmp_path):
+    hub.commit("me/aoti", {})
+    monkeypatch.setenv("SPACE_ID", "me/press")
+    monkeypatch.setenv("HF_TOKEN", READER)
+    cure = check_store(open_store("me/aoti")).cure
+    assert "the token may only read. In the Space's settings, set the secret HF_TOKEN" in cure
+    assert "AOTI_DATASET_REPO" in check_store(open_store(tmp_path)).cure

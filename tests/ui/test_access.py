@@ -16,6 +16,7 @@ from aotpress.errors import RefusedError
 from aotpress.ui.auth.access import identify
 from fakes import real_models
 from fakes.hub import WRITER, account
+from fakes.loopback import Reply
 from fakes.sign_in import FakeSignIn
 from pages import build, tab
 from processes import app, eventually
@@ -102,7 +103,7 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
             expect(page.locator("#progress")).to_contain_text("skipped")
             expect(page.get_by_role("button", name="Compile & publish")).to_be_disabled()
             expect(page.locator("#progress")).to_contain_text("an added config")
-            for name in ("Catalogue", "Add a model", "Jobs", "Runs"):
+            for name in ("Catalogue", "Add a model", "Runs"):
                 tab(page, name)
                 assert not re.search("unannounced|already published", page.content(), re.IGNORECASE)
             assert "files/" not in page.locator("#results, #catalogue").evaluate_all(
@@ -164,7 +165,7 @@ def test_after_a_sign_out_the_tab_holds_no_config_and_the_old_cookie_reads_nothi
         tab(page, "Add a model")
         page.locator(".config", has_text="unannounced").locator("summary").first.click()
         page.get_by_role("button", name="Edit").click()
-        expect(page.locator("#toml textarea")).to_have_value(re.compile("unannounced"))
+        expect(page.locator("#toml")).to_have_value(re.compile("unannounced"))
         cookie = {"Cookie": "; ".join(f"{each['name']}={each['value']}" for each in page.context.cookies())}
         assert httpx.get(f"{server.url}/files/run.log", headers=cookie).status_code == 200
 
@@ -173,7 +174,7 @@ def test_after_a_sign_out_the_tab_holds_no_config_and_the_old_cookie_reads_nothi
         page.reload()
         expect(page.get_by_role("link", name="Sign in with Hugging Face")).to_be_visible()
         tab(page, "Add a model")
-        expect(page.locator("#toml textarea")).to_have_value("")
+        expect(page.locator("#toml")).to_have_value("")
         assert "unannounced" not in page.content() + stored_in(page)
         assert httpx.get(f"{server.url}/files/run.log", headers=cookie).status_code == 403
 
@@ -198,6 +199,11 @@ def test_signing_in_with_many_organisations_without_the_scope_or_without_consent
         expect(page.get_by_role("button", name="Compile & publish")).to_be_disabled()
 
         provider.consents = True
+        provider.intercept = lambda request: Reply(503) if request.path == "/token" else None
+        sign_in(page)
+        expect(page.get_by_role("alert")).to_contain_text("The Hub did not answer your sign-in")
+
+        provider.intercept = None
         sign_in(page)
         expect(page.get_by_role("button", name="Compile & publish")).to_be_enabled()
         assert "declined" not in page.content()

@@ -8,8 +8,10 @@ from playwright.sync_api import expect
 
 from fakes.frame import FakeFrame
 from fakes.hub import WRITER, account
+from fakes.loopback import Reply
 from fakes.sign_in import FakeSignIn
 from fakes.zerogpu import PREAMBLE, FakeScheduler
+from pages import switch_on
 from processes import app, eventually
 
 CONFIGS = {"first": "norm_out", "second": "time_text_embed", "third": "x_embedder"}
@@ -102,7 +104,7 @@ def test_blocked_cookies_the_bare_address_a_free_account_and_the_self_test(hub, 
             tab.evaluate("address => { location = address }", f"{running.frame.bare_address}/?__theme=dark")
 
         tab, page = running.signed_in("free")
-        page.get_by_label("max_autotune").check()
+        switch_on(page, "max_autotune")
         page.get_by_role("button", name="Compile & publish").click()
         expect(page.locator("#results .cause")).to_have_count(3)
         expect(page.get_by_role("button", name="Cancel")).to_be_hidden()
@@ -112,8 +114,21 @@ def test_blocked_cookies_the_bare_address_a_free_account_and_the_self_test(hub, 
         page.get_by_role("button", name="Self-test").click()
         expect(page.locator("#results .snippet")).to_contain_text("self-test on ZeroGPU", timeout=300_000)
         report = page.locator("#results .snippet pre").inner_text()
+        tab.set_viewport_size({"width": 390, "height": 800})
+        assert page.locator("#results .snippet pre").evaluate("box => box.scrollWidth <= box.clientWidth")
+        expect(page.get_by_role("log")).to_contain_text("compile and load  ")
+        (call,) = running.scheduler.calls
 
-    (call,) = running.scheduler.calls
+        running.scheduler.intercept = lambda _: Reply(500)
+        page.get_by_role("button", name="Self-test").click()
+        expect(page.locator("#results .snippet")).to_contain_text(
+            "It was refused. ZeroGPU's scheduler failed"
+        )
+        tab.set_viewport_size({"width": 1280, "height": 800})
+        page.get_by_role("tab", name="Runs").click()
+        expect(page.locator(".past").nth(1)).to_contain_text("compile and load")
+        expect(page.locator(".past").nth(2).locator(".chip").first).to_have_text("failed")
+
     assert (call.user, call.answer) == ("free", "approved")
     for topic in ("compiler", "CUDA headers", "ZeroGPU token", "destination", "compile and load", "commit"):
         assert f"ok       {topic} " in report

@@ -12,8 +12,8 @@ from aotpress.environment import detect
 from fakes import copies, real_models
 from fakes.jobs import until_cancelled
 from fakes.loopback import Reply
-from pages import build, confirm, tab, tick
-from processes import app
+from pages import build, confirm, is_on_screen_near, switch_on, tab, tick
+from processes import app, eventually
 
 REPO = "me/aoti"
 PREAMBLE = """
@@ -50,35 +50,37 @@ def test_jobs_are_priced_confirmed_followed_found_again_and_cancelled(hub, serve
     hub.work = until_cancelled
     real_models.put_on(hub, read_config("flux-dev"))
     with served() as page:
-        plan = page.locator("#plan")
+        plan, progress = page.locator("#plan"), page.locator("#progress")
         tick(page, "flux-dev")
-        tab(page, "Jobs")
-        expect(plan).to_contain_text("1 Job(s) cost at most $1.98")
+        page.get_by_label("Build on Jobs").check()
+        expect(plan).to_contain_text("1 Job(s) cost at most $1.98, if each runs to its timeout, and me pays")
+        expect(plan).to_contain_text("h200 141 GB, $5.00 an hour")
         page.get_by_label("2.11.0").uncheck()
         expect(plan).to_contain_text("Choose at least one torch version")
         expect(plan.get_by_text("Start the Jobs")).to_have_count(0)
         for version in ("2.8.0", "2.11.0"):
             page.get_by_label(version).check()
-        expect(plan).to_contain_text("2 Job(s) cost at most $3.95")
-        tab(page, "Build")
-        page.get_by_label("Rebuild").check()
-        page.get_by_label("max_autotune").check()
-        tab(page, "Jobs")
-        expect(plan).to_contain_text("2 Job(s) cost at most $6.15")
+        expect(plan).to_contain_text("2 Job(s) cost at most $3.96")
+        switch_on(page, "Rebuild", "max_autotune")
+        page.get_by_label("Namespace").fill("me")
+        expect(plan).to_contain_text("2 Job(s) cost at most $6.16")
+        page.reload()
+        expect(plan).to_contain_text("2 Job(s) cost at most $6.16")
+        expect(page.get_by_label("Namespace")).to_have_value("me")
 
         answering(hub, "POST /api/jobs/me$", 402, {"error": "Your credit is used up"})
-        confirm(plan, "Start the Jobs", "Yes, spend up to $6.15")
-        expect(plan.locator(".failed")).to_have_count(2)
-        expect(plan).to_contain_text("402: Your credit is used up")
+        confirm(plan, "Start the Jobs", "Yes, spend up to $6.16, paid by me")
+        expect(progress.locator(".failed")).to_have_count(2)
+        expect(page.locator("#results")).to_contain_text("402: Your credit is used up")
         hub.intercept = None
-        confirm(plan, "Start the Jobs", "Yes, spend up to $6.15")
-        expect(plan.locator(".running")).to_have_count(2)
+        confirm(plan, "Start the Jobs", "Yes, spend up to $6.16")
+        expect(progress.locator(".running")).to_have_count(2)
         assert all({"--force", "--max-autotune"} <= set(job.spec["command"]) for job in hub.jobs)
 
         answering(hub, "/api/jobs/", 502)
-        expect(plan.locator(".unknown")).to_have_count(2)
+        expect(progress.locator(".unknown")).to_have_count(2)
         hub.intercept = None
-        expect(plan.locator(".running")).to_have_count(2)
+        expect(progress.locator(".running")).to_have_count(2)
 
     with served() as page:
         expect(page.locator("#progress .running")).to_have_count(2)
@@ -139,6 +141,8 @@ def test_builds_while_the_hub_is_away_refuses_or_hangs(hub, served, built, tmp_p
         expect(page.locator("#results .failed")).to_be_visible()
         hub.intercept = None
         tab(page, "Catalogue")
+        page.locator(".failure").get_by_text("Clear", exact=True).click()
+        expect(page.get_by_role("button", name="Yes, delete this log")).to_be_visible()
         expect(page.locator(".failure")).to_contain_text(
             re.compile(r"\d\d:\d\d UTC.*answered 403", re.DOTALL)
         )
@@ -160,15 +164,22 @@ def test_builds_while_the_hub_is_away_refuses_or_hangs(hub, served, built, tmp_p
 
     hold.unlink()
     with served() as page:
-        expect(page.locator("#progress")).to_contain_text(
-            re.compile(r"Paused. The server has restarted.*UTC")
-        )
-        expect(page.get_by_role("button", name="Compile & publish")).to_be_disabled()
+        expect(page.locator("#status")).to_contain_text(re.compile(r"Paused. The server has restarted.*UTC"))
+        expect(page.get_by_role("button", name="Compile & publish")).to_be_hidden()
         page.get_by_role("button", name="Go on").click()
         expect(page.locator("#results .published")).to_be_visible()
 
         tab(page, "Catalogue")
         (entry := page.locator(".package", has_text="tiny-wan")).locator("summary").first.click()
+        answering(hub, "/commit/", 403)
+        entry.get_by_text("Delete", exact=True).click()
+        (button := entry.get_by_role("button", name="Yes, delete")).scroll_into_view_if_needed()
+        place = button.bounding_box()
+        button.click()
+        expect(page.locator("#notice .bad")).to_contain_text("403")
+        assert is_on_screen_near(page.locator("#notice .bad"), place)
+        page.keyboard.press("Escape")
+
         late = read_config("tiny-flux").build_key().model_copy(update={"name": "late"})
         copies.publish(hub, REPO, built("tiny-flux")[0], late)
         is_sent = threading.Event()
@@ -180,5 +191,43 @@ def test_builds_while_the_hub_is_away_refuses_or_hangs(hub, served, built, tmp_p
         expect(summary).to_contain_text(re.compile(r"\d\.\d\dx"), timeout=30_000)  # before the next listing
         assert not any(path.startswith("tiny-wan/") for path in hub.files(REPO))
         assert b"tiny-wan" not in hub.files(REPO)["README.md"]
+        tab(page, "Build")
+        expect(page.locator("#results h3")).to_have_text("tiny-wan deleted")
+        expect(page.locator("#results :is(img, .snippet)")).to_have_count(0)
         tab(page, "Runs")
         expect(page.locator(".past").first).to_contain_text(f"42 {'GPU' if detect().cuda else 'CPU'} seconds")
+
+
+def test_a_kill_keeps_the_log_and_the_results_and_a_hub_that_is_away_hides_no_pause(hub, served, tmp_path):
+    def hold_after_the_first(request):
+        if "/commit/" in request.path and b"Publish tiny-flux" in request.body[:200]:
+            hold.touch()
+
+    def recorded(words):
+        return any(words in each for path, each in hub.files(REPO).items() if path.startswith("_runs/"))
+
+    hold, hub.intercept = tmp_path / "built.hold", hold_after_the_first
+    with served() as page:
+        build(page, "tiny-flux", "tiny-wan")
+        expect(page.get_by_role("log")).to_contain_text("[tiny-wan] compile")
+        eventually(lambda: recorded(b'"status": "published"'))
+    hold.unlink()
+
+    answering(hub, "", 503)
+    with served() as page:
+        expect(page.locator("#status")).to_contain_text("Paused. The server has restarted")
+        expect(page.get_by_role("log")).to_contain_text("[tiny-flux] published")
+        page.get_by_role("button", name="Go on").click()
+        expect(page.locator("#status")).to_contain_text(re.compile("Paused.*answered 503"))
+
+        answering(hub, "manifest.json", 429)
+        tab(page, "Catalogue")
+        expect(page.locator(".precision")).to_contain_text("cannot be read")
+        expect(page.locator("#catalogue .confirm")).to_have_count(0)
+
+        hub.intercept = None
+        tab(page, "Build")
+        expect(page.locator("#results .snippet")).to_contain_text("name='tiny-flux'")
+        expect(page.locator("#results").get_by_alt_text("AOTI")).to_be_visible()
+        page.get_by_role("button", name="Go on").click()
+        expect(page.locator("#results .published")).to_have_count(2)

@@ -20,7 +20,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from aotpress.environment import Environment
 from fakes import copies
 from fork_server import FRESH
-from pages import build, confirm, tab, tick
+from pages import add, build, confirm, switch_on, tab, tick
 from processes import app, eventually, python
 
 MARKUP = "<img src=x onerror=document.title='run'> ${document.title='run'} {{x}} **b**"
@@ -43,15 +43,6 @@ def server(home):
         **FRESH,
     ) as process:
         yield process
-
-
-def add(page, **fields):
-    page.get_by_role("tab", name="Add a model").click()
-    for label in ("Hub id", "Prompt", "Name", "Or a config"):
-        page.get_by_role("textbox", name=re.compile(f"^{label}")).fill(
-            fields.get(label.split()[-1].lower(), "")
-        )
-    page.get_by_role("button", name="Check and add").click()
 
 
 def pixels(page, picture):
@@ -90,7 +81,10 @@ def test_one_click_publishes_even_if_the_tab_closes_and_the_next_one_skips(visit
     expect(page.get_by_role("checkbox", checked=True)).to_have_count(1)
     build(page, "tiny-flux")
     expect(page.get_by_role("log")).to_contain_text(re.compile(r"capture: [\d.]+ s"))
-    expect(page.get_by_role("button", name="Compile & publish")).to_be_disabled()
+    expect(page.get_by_role("button", name="Compile & publish")).to_be_hidden()
+    expect(page.locator("#progress")).to_contain_text(re.compile(r"left|longer than"))
+    expect(page.locator("#progress [aria-current]")).to_have_text("Compile")
+    expect(page.locator("#progress .graph").first).to_contain_text("FluxTransformerBlock: ")
     with pytest.raises(AppError, match="going on already"):
         Client(server.url).predict(["tiny-flux"], False, False, api_name="/start")
     expect(page.get_by_role("log")).to_contain_text(re.compile(r", [1-9] s \.\.\."))  # it moves
@@ -102,6 +96,9 @@ def test_one_click_publishes_even_if_the_tab_closes_and_the_next_one_skips(visit
     page = visit(server.url)
     expect(page.locator("#results .published")).to_be_visible()
     expect(page.get_by_role("log")).to_contain_text("verified: maxdiff")
+    expect(check := page.get_by_role("log").get_by_text("against eager").first).to_be_hidden()
+    page.get_by_text("Each check").click()
+    expect(check).to_be_visible()
     results = page.locator("#results")
     eager, compiled, difference = (
         pixels(page, results.get_by_alt_text(each)) for each in ("Eager", "AOTI", "Diff")
@@ -122,6 +119,7 @@ def test_one_click_publishes_even_if_the_tab_closes_and_the_next_one_skips(visit
     expect(page.locator("#results .skipped")).to_be_visible()
     expect(page.get_by_role("log")).not_to_contain_text("compile")
     expect(page.get_by_label("tiny-flux")).to_be_checked()
+    expect(page.locator("#plan")).to_contain_text("Nothing will be built")
 
 
 def test_cancel_ends_the_compiler_and_leaves_nothing(visit, server, home):
@@ -132,7 +130,11 @@ def test_cancel_ends_the_compiler_and_leaves_nothing(visit, server, home):
     build(page, "tiny-qwen", "tiny-wan")
     expect(page.get_by_role("log")).to_contain_text(re.compile(r"compile \w+: "))
     started = family()
+    page.set_viewport_size({"width": 390, "height": 800})
+    tab(page, "Catalogue")
+    expect(page.get_by_text("Building tiny-qwen")).to_be_in_viewport()
     page.get_by_role("button", name="Cancel").click()
+    tab(page, "Build")
     expect(page.locator("#progress .cancelled")).to_have_count(2)
     assert len(started) > 1
     eventually(lambda: not any(map(is_alive, started)), seconds=5)
@@ -142,16 +144,16 @@ def test_cancel_ends_the_compiler_and_leaves_nothing(visit, server, home):
 
 def test_an_added_config_that_fails_shows_its_cause_as_text_and_outlasts_a_restart(visit, server, home):
     page = visit(server.url)
-    add(page, config="extends = 'tiny-flux'\n[[examples]]\npromt = 'a'", name="wrong")
+    add(page, toml="extends = 'tiny-flux'\n[[examples]]\npromt = 'a'", name="wrong")
     expect(page.get_by_role("alert").locator("code")).to_have_text(["promt", "prompt"])
-    add(page, config="extends = 'tiny-flux'", name=MARKUP)
+    add(page, toml="extends = 'tiny-flux'", name=MARKUP)
     expect(page.get_by_role("alert")).to_contain_text("needs a name")
     markup = json.dumps(MARKUP)
-    add(page, config=f"extends = 'tiny-flux'\ntargets = [{markup}]", name="wrong")
+    add(page, toml=f"extends = 'tiny-flux'\ntargets = [{markup}]", name="wrong")
     expect(page.get_by_role("alert")).to_contain_text(f'{MARKUP}" matches no module')
     add(
         page,
-        config=f"extends = 'tiny-flux'\ndescription = {markup}\n[axes.a]\ndims = ['b[0]']\nrange = [1, 2]",
+        toml=f"extends = 'tiny-flux'\ndescription = {markup}\n[axes.a]\ndims = ['b[0]']\nrange = [1, 2]",
         name="wrong",
     )
     expect(page.get_by_role("status").filter(has_text="passed the checks")).to_be_visible()
@@ -182,32 +184,41 @@ def test_an_added_config_that_fails_shows_its_cause_as_text_and_outlasts_a_resta
 def test_mistakes_are_refused_at_once_and_configs_are_read_edited_and_removed(visit, server):
     page = visit(server.url)
     for fields, cause in (
-        ({"config": "extends = 'tiny-flux'\nexamples = [{ height = 32 }]", "name": "a"}, "needs a prompt"),
+        ({"toml": "extends = 'tiny-flux'\nexamples = [{ height = 32 }]", "name": "a"}, "needs a prompt"),
         (
-            {"config": "extends = 'tiny-flux'\ninductor.max_autotun = true", "name": "a"},
+            {"toml": "extends = 'tiny-flux'\ninductor.max_autotun = true", "name": "a"},
             "Did you mean max_autotune",
         ),
-        ({"config": "extends = 'tiny-flux'"}, "names no model of its own to be named after"),
-        ({"id": "FLUX.1 dev"}, "is not a model. Write owner/name"),
-        ({"config": "extends = 'tiny-flux'\nsetup = 'a.py:b'", "name": "a"}, "setup runs code"),
+        ({"toml": "extends = 'tiny-flux'"}, "names no model of its own to be named after"),
+        ({"model": "FLUX.1 dev"}, "is not a model. Write owner/name"),
+        ({"toml": "extends = 'tiny-flux'\nsetup = 'a.py:b'", "name": "a"}, "setup runs code"),
     ):
         add(page, **fields)
         expect(page.get_by_role("alert")).to_contain_text(cause)
-    page.get_by_role("textbox", name=re.compile("^Name")).fill("b")
-    expect(page.get_by_role("alert")).to_have_count(0)
+    add(page, toml="extends = 'tiny-flux'\n\n[random.transformer]\nnum_layer = 1", name="a")
+    expect(page.get_by_role("alert")).to_contain_text("takes no num_layer. Did you mean num_layers?")
+    expect(page.locator("#gutter .wrong")).to_have_text("4")
+    reference = page.get_by_role("link", name="The reference").evaluate("link => link.href")
+    assert "`per_sample`" in page.request.get(reference).text()
 
-    add(page, config=(first := "extends = 'tiny-flux'  # first"), name="mine")
+    add(page, toml=(first := "extends = 'tiny-flux'  # first"), name="mine")
+    expect(page.locator("#toml")).to_have_value("")
+    expect(page.locator("[data-field=name]")).to_have_value("")
     (entry := page.locator(".config", has_text="mine")).locator("summary").first.click()
     expect(entry.locator("pre")).to_have_text(first)
-    add(page, config=(second := first.replace("first", "second")), name="mine")
+    add(page, toml=(second := first.replace("first", "second")), name="mine")
     expect(page.get_by_role("alert")).to_contain_text("mine has been added already")
     expect(entry.locator("pre")).to_have_text(first)
     page.get_by_role("button", name="Replace mine").click()
     expect(entry.locator("pre")).to_have_text(second)  # and it has stayed open
 
-    page.locator("#toml textarea").fill("")
-    entry.get_by_role("button", name="Edit").click()
-    expect(page.locator("#toml textarea")).to_have_value(second)
+    page.locator("#toml").fill("# typed")
+    for answer in ("dismiss", "accept"):
+        expect(page.locator("#toml")).to_have_value("# typed")
+        page.once("dialog", lambda dialog, answer=answer: getattr(dialog, answer)())
+        with page.expect_event("dialog"):
+            entry.get_by_role("button", name="Edit").click()
+    expect(page.locator("#toml")).to_have_value(second)
     confirm(entry, "Remove", "Yes, remove mine")
     expect(entry).to_have_count(0)
     (shipped := page.locator(".config", has_text="sdxl")).locator("summary").click()
@@ -224,27 +235,39 @@ def test_the_list_is_grouped_and_filtered_and_what_is_typed_outlasts_a_reload(vi
     page = visit(server.url)
     flux = page.locator(".family", has=page.get_by_label("flux-dev", exact=True))
     expect(flux.locator(".model")).to_have_text(
-        [re.compile(each) for each in ("bf16", r"FP8\s+missing\s+not here", "8-bit attention")],
-        use_inner_text=True,
+        [re.compile(each) for each in ("bf16", "FP8", "8-bit attention")]
+    )
+    expect(page.locator("#models section").first).to_contain_text(
+        re.compile(r"Can be built here\s+ddpm-cifar10.*not built", re.DOTALL)
     )
     expect(page.get_by_label("tiny-flux")).to_be_hidden()
     page.get_by_label("Filter the configs").fill("FLUX klein")
     expect(page.locator(".family:visible")).to_have_count(1)
+    expect(page.get_by_label("ddpm-cifar10")).to_be_hidden()
+    expect(page.locator("#plan")).to_contain_text(
+        re.compile(r"ddpm-cifar10\s+will be built.*1 build,", re.DOTALL)
+    )
+    page.get_by_title("Leave out ddpm-cifar10").click()
+    expect(page.locator("#plan")).to_contain_text("Tick a config")
+    page.get_by_label("Filter the configs").fill("nothing of the kind")
+    expect(page.get_by_text("No config has these words")).to_be_visible()
     page.get_by_label("Filter the configs").fill("")
 
     tick(page, "sdxl", "tiny-wan")
-    page.get_by_label("The stock format").check()
+    switch_on(page, "The stock format")
     page.get_by_role("button", name="Compile & publish").click()
     expect(page.get_by_role("alert")).to_contain_text("Publish to models/owner/name")
     tab(page, "Add a model")
-    page.locator("#toml textarea").fill("model = 'half/typed")
+    page.locator("#toml").fill("model = 'half/typed")
     with page.expect_event("requestfailed"):
         page.context.set_offline(True)
+    page.get_by_role("button", name="Save").click()
+    expect(page.locator("#verdict")).to_contain_text("The server did not answer")
     page.context.set_offline(False)
 
     page.route("**/run/predict*", lambda route: route.abort())
     page.reload()
-    expect(page.get_by_role("button", name="Compile & publish")).to_be_disabled()  # the list is not drawn yet
+    expect(page.get_by_role("button", name="Compile & publish")).to_have_count(0)  # nor is the list drawn
     page.unroute("**/run/predict*")
     expect(page.get_by_label("sdxl")).to_be_checked()
     assert page.locator("#models input:checked").evaluate_all("all => all.map(box => box.value)") == [
@@ -252,7 +275,7 @@ def test_the_list_is_grouped_and_filtered_and_what_is_typed_outlasts_a_reload(vi
         "tiny-wan",
     ]
     tab(page, "Add a model")
-    expect(page.locator("#toml textarea")).to_have_value("model = 'half/typed")
+    expect(page.locator("#toml")).to_have_value("model = 'half/typed")
 
 
 def test_the_catalogue_pages_filters_and_compares_precisions(visit, server, home, built):
@@ -273,6 +296,7 @@ def test_the_catalogue_pages_filters_and_compares_precisions(visit, server, home
     expect(page.locator(".pages")).to_contain_text("Page 1 of 2, 21 packages")
     page.get_by_role("button", name="Next").click()
     expect(page.locator(".package")).to_have_count(5)
+    expect(page.locator(".package").first).to_be_in_viewport()
     family = page.locator(".package", has_text="model-19")
     expect(family.locator(".precision")).to_have_text(
         [re.compile(rf"{label}\s+\d\.\d\dx\s+(PSNR|identical)") for label in ("full precision", "FP8")]
@@ -283,5 +307,6 @@ def test_the_catalogue_pages_filters_and_compares_precisions(visit, server, home
     client.predict("model-19-fp8", environment.variant, api_name="/delete_package")
     expect(family.locator(".precision")).to_have_count(1)
     expect(family.locator(".snippet")).to_be_visible()
+    expect(family.locator(".snippet")).to_contain_text("Call this with your own model")
     exec(family.locator(".snippet pre").inner_text(), {})
     assert not (home / "packages/model-19-fp8" / environment.variant).exists()

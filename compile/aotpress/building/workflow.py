@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 from filelock import FileLock
 
 from ..environment import Environment, cache_folder, expected, on_zerogpu
-from ..errors import BuildError, ConfigError, StoreError
+from ..errors import BuildError, ConfigError, StoreError, UnreachableError
 from ..events import Listener, Log
 from ..format.manifest import BuildKey, Manifest, digest
 from ..hub import requests
@@ -46,6 +46,8 @@ class Result:
     manifest: Manifest | None = None
     location: str | None = None
     """The package's folder, or the URL of the commit."""
+    is_unreachable: bool = False
+    """Whether it failed only because the Hub did not answer."""
 
 
 def run(
@@ -74,7 +76,8 @@ def run(
                 builder = ConfigBuilder(config, build_key, executor, force, account)
                 result = build_and_publish(build_key, expected(), builder, store, force, log, started)
         except Exception as error:  # noqa: BLE001  One config's failure must not stop the others.
-            result = Result(config.name, "failed", log.failure(error))
+            is_unreachable = isinstance(error, UnreachableError)
+            result = Result(config.name, "failed", log.failure(error), is_unreachable=is_unreachable)
         yield result
 
 
@@ -128,6 +131,12 @@ def require_model_repo(store: Store) -> None:
 def is_kept(build_key: BuildKey) -> bool:
     """Whether a finished build waits on this machine for its upload."""
     return _finished_build(_folder_for(build_key, expected())) is not None
+
+
+def kept_names() -> list[str]:
+    """The names of all such builds, whatever their configs are."""
+    folders = filter(Path.is_dir, (cache_folder() / "builds").glob("*"))
+    return sorted({built.name for built in map(_finished_build, folders) if built})
 
 
 def _folder_for(build_key: BuildKey, environment: Environment) -> Path:

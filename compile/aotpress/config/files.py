@@ -76,7 +76,7 @@ def parse_config(text: str, name: str | None = None, precision: str | None = Non
             raise ConfigError("The config names no model of its own to be named after. Give it a name.")
         name = name_for(repo.id)
     if not re.fullmatch(NAME_PATTERN, name):
-        raise ConfigError("The config needs a name of letters, digits, `.`, `_` and `-`.")
+        raise ConfigError("The config needs a name of at most 96 letters, digits, `.`, `_` and `-`.")
     return _config(text, Path(f"{name}.toml"), precision)
 
 
@@ -87,7 +87,7 @@ def name_for(model: str) -> str:
 def _config(text: str, path: Path, precision: str | None) -> Config:
     if not re.fullmatch(NAME_PATTERN, path.stem):
         raise ConfigError(
-            f"{path.name}: a package takes its file's name. Use letters, digits, `.`, `_` and `-`."
+            f"{path.name}: a package takes its file's name. Use at most 96 letters, digits, `.`, `_` and `-`."
         )
     table = _resolved(text, path, ())
     if table.setdefault("name", path.stem) != path.stem:
@@ -158,6 +158,8 @@ def _parsed(text: str, label: str) -> dict[str, Any]:
         cure = " Replace its curly quotes with straight ones." if curly else ""
         if text.lstrip().startswith("```"):
             cure = " Remove the ``` lines around it."
+        elif re.search(r"=\s*(True|False)\b", _STRING_OR_COMMENT.sub("", text)):
+            cure = " Write true and false in small letters."
         elif not curly and "\u00a0" in text:
             cure = " Replace its non-breaking spaces with plain ones."
         raise ConfigError(f"{label} is not valid TOML: {error}.{cure}") from None

@@ -38,6 +38,7 @@ from ..precision.attention import BACKENDS, FULL
 from ..precision.plan import PrecisionPlan
 from ..precision.presets import PRECISIONS
 from ..precision.schemes import NONE, SCHEMES
+from .mistakes import described
 from .setup_files import setup_files
 
 PRECISION_KEYS = ("precision", "precisions", "listed_precisions")
@@ -122,8 +123,12 @@ class _Table(BaseModel):
     def _knows_its_keys(cls, table: Any) -> Any:
         keys = [field.alias or name for name, field in cls.model_fields.items()]
         for key in table if isinstance(table, dict) else ():
-            if key not in keys:
-                raise ValueError(f"unknown key `{key}`. {suggestion(key, keys)}")
+            if key in keys:
+                continue
+            cure = suggestion(key, [*keys, "extends"] if cls is Config else keys)
+            if key in (*Config.model_fields, "extends"):
+                cure = "It belongs at the top, above the first table."
+            raise ValueError(f"unknown key `{key}`. {cure}")
         return table
 
 
@@ -494,7 +499,7 @@ def validated(table: dict[str, Any], label: str) -> Config:
     except ValidationError as error:
         first = error.errors()[0]
         place = f" in `{'.'.join(map(str, first['loc']))}`" if first["loc"] else ""
-        raise ConfigError(redact(f"{label}{place}: {first['msg'].removeprefix('Value error, ')}")) from None
+        raise ConfigError(redact(f"{label}{place}: {described(first)}")) from None
 
 
 def found_path(text: str | Path, folder: Path) -> Path:

@@ -2,7 +2,7 @@
 
 from .batch import Batch, require_repo
 from .follower import Outcome
-from .labels import active, package_of, visible
+from .labels import active, package_of, token_owner, visible
 from .matrix import DEFAULT_FLAVOR, FLAVORS, TORCH, Job, greatest_cost, greatest_dollars, plan
 from .prices import NO_PRICE_LIST, current_prices, with_prices
 
@@ -21,6 +21,7 @@ __all__ = [
     "package_of",
     "plan",
     "require_repo",
+    "token_owner",
     "visible",
     "with_prices",
 ]

@@ -94,6 +94,13 @@ def _account(*_: object) -> dict[str, Any]:
         return requests.call("check the token", HfApi(library_name="aotpress").whoami)
 
 
+def token_owner() -> str | None:
+    """Who pays for Jobs that name no namespace. None if the Hub does not say."""
+    with suppress(StoreError):
+        return str(_account(constants.ENDPOINT, get_token(), time.time() // _ACCOUNT_SECONDS)["name"])
+    return None
+
+
 def _has_no_rights(namespace: str | None) -> bool:
     """Whether the Hub's description of the token explains a refusal. Otherwise that may be a fault."""
     account = _account(constants.ENDPOINT, get_token(), time.time() // _ACCOUNT_SECONDS)

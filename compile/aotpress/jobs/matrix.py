@@ -152,7 +152,7 @@ def plan(
 
 
 def greatest_dollars(jobs: Sequence[Job]) -> float:
-    return math.ceil(100 * sum(job.greatest_cost for job in jobs)) / 100
+    return math.ceil(round(100 * sum(job.greatest_cost for job in jobs), 4)) / 100
 
 
 def greatest_cost(jobs: Sequence[Job]) -> str:

@@ -86,7 +86,7 @@ def _compile_and_load(environment: Environment, log: Log) -> str:
     """Through the gate and the loader, like any build."""
 
     def relay(event: Event) -> None:
-        if event.kind not in ("info", "warning"):  # the speed of so small a block means nothing
+        if event.kind not in ("info", "check", "warning"):  # the speed of so small a block means nothing
             log.add(event)
 
     model = nn.Sequential(_Block()).to(environment.device).eval()

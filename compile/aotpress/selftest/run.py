@@ -15,7 +15,7 @@ from ..building.checks import doctor
 from ..building.checks.doctor import Finding
 from ..building.checks.estimate import NO_TOKEN_CURE, Account, Estimate
 from ..environment import expected, library_versions, on_zerogpu
-from ..errors import BuildError, StoreError
+from ..errors import BuildError, GpuRefusedError, StoreError
 from ..events import Log, redact
 from ..hub import disk, requests
 from ..store import Store
@@ -26,6 +26,7 @@ NAME = "self-test"
 
 _TIME = Estimate.stated("large", 80)
 """The most that a request without a token gets."""
+_NO_CALL = Finding("GPU call", "It was not made", "Fix the problems above first.")
 _LIBRARIES = (
     "torch",
     "triton",
@@ -67,10 +68,11 @@ def self_test(store: Store, log: Log, account: Account | None = None) -> SelfTes
             findings.append(Finding("disk budget", left))
         findings += [_zerogpu_token(account)] if account and on_zerogpu() else []
         findings.append(access := doctor.check_store(store))
-        if can_compile:
-            findings += _on_the_gpu(log)
-        else:
-            findings.append(Finding("GPU call", "It was not made", "Fix the problems above first."))
+        try:
+            findings += _on_the_gpu(log) if can_compile else [_NO_CALL]
+        except GpuRefusedError as refusal:  # the store's report, which may have had a GPU, says more
+            findings.append(Finding("GPU call", "It was refused", log.failure(refusal)))
+            return SelfTest(findings, _report(findings))
 
         path, location = f"{SELF_TEST}/report.txt", None
         if not access.cure:
@@ -94,6 +96,8 @@ def _on_the_gpu(log: Log) -> list[Finding]:
 
     try:
         return workers.call(run_checks, _TIME, log)
+    except GpuRefusedError:
+        raise
     except BuildError as error:
         return [Finding("GPU call", "It failed", log.failure(error))]
 

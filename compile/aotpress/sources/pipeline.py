@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,8 +15,8 @@ import diffusers
 import torch
 from torch import nn
 
-from ..config import Arguments, Config, Video, suggestion
-from ..errors import ConfigError
+from ..config import Arguments, Config, Video
+from ..errors import ConfigError, summary
 from .arguments import arguments
 from .components import (
     component_classes,
@@ -30,6 +29,7 @@ from .components import (
 from .downloads.checkpoints import Checkpoint, Downloader
 from .random_weights import make, random_like, weight_bytes
 from .samples import SEED, Sample
+from .signatures import require_fitting, require_known, require_numbers
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,10 @@ class PipelineSource:
             if not isinstance(spec := config.random.get(name), dict):
                 raise ConfigError(f"{config.name}: the model has no `{name}`. Give the component a `class`.")
             classes[name] = library_class(spec.get("class"))
+        if pipeline and not checkpoint:
+            require_known(config.random, inspect.signature(pipeline).parameters, pipeline, config)
+        for name in config.components:
+            require_fitting(name, classes[name], saved.get(name), config)
 
         external = {
             name: plan_external_component(name, each, classes[name], downloader)
@@ -82,9 +86,14 @@ class PipelineSource:
 
         def outline(name: str) -> Any:
             cls, dtype = self.classes.get(name, object), dtype_of(name, self.config)
-            if (folder := self._folder(name)) is None:
-                return make(self.config.random.get(name), dtype, "meta")
-            return random_like(cls, folder, dtype, "meta") if issubclass(cls, nn.Module) else None
+            folder = self._folder(name)
+            try:
+                if folder is None:
+                    return make(self.config.random.get(name), dtype, "meta")
+                return random_like(cls, folder, dtype, "meta") if issubclass(cls, nn.Module) else None
+            except Exception as error:  # a constructor may raise anything for values that it did not expect
+                place = f"`random.{name}`" if folder is None else f"`components.{name}.class`"
+                raise ConfigError(f"{self.config.name} in {place}: {summary(error)}") from error
 
         return SimpleNamespace(components={name: outline(name) for name in self._made_here()})
 
@@ -122,9 +131,7 @@ class PipelineSource:
             part = load_component(cls, folder, dtype)
 
         settings = self.config.components[name].settings if name in self.config.components else {}
-        is_scheduler = issubclass(cls, diffusers.SchedulerMixin)
-        _require_known(settings, inspect.signature(cls).parameters if is_scheduler else (), cls, self.config)
-        return cls.from_config(part.config, **settings) if is_scheduler else part
+        return cls.from_config(part.config, **settings) if issubclass(cls, diffusers.SchedulerMixin) else part
 
 
 @dataclass(frozen=True)
@@ -173,27 +180,12 @@ def _pipeline_class(name: object, config: Config) -> Any:
     cls = library_class(name)
     if not issubclass(cls, diffusers.DiffusionPipeline):
         raise ConfigError(f"{name} is not a diffusers pipeline. Set `pipeline` to one, such as FluxPipeline.")
-    _require_known(config.components, inspect.signature(cls).parameters, cls, config)
+    require_known(config.components, inspect.signature(cls).parameters, cls, config)
     parameters = list(inspect.signature(cls.__call__).parameters.values())[1:]
     for example in config.examples:
-        _require_known(
+        require_known(
             example, [each.name for each in parameters if each.kind is not each.VAR_KEYWORD], cls, config
         )
-        _require_numbers(example, {each.name: each for each in parameters}, config)
+        require_numbers(example, {each.name: each for each in parameters}, config)
         arguments(example, config, "cpu")
     return cls
-
-
-def _require_numbers(example: Arguments, parameters: dict[str, inspect.Parameter], config: Config) -> None:
-    for name, value in example.items():
-        if isinstance(value, str) and re.fullmatch(
-            r"(<class ')?(int|float)('>| \| None)?", str(parameters[name].annotation)
-        ):
-            raise ConfigError(f"{config.name}: `{name}` takes a number. Write it without quotes.")
-
-
-def _require_known(names: Collection[str], known: Collection[str], cls: type, config: Config) -> None:
-    for name in names:
-        if name not in known:
-            cure = suggestion(name, known) if known else "Only a scheduler has `settings`."
-            raise ConfigError(f"{config.name}: {cls.__name__} takes no `{name}`. {cure}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -9,13 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import tokenizers
 import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from ..config import suggestion
 from ..core.locks import process_lock
+from ..errors import ConfigError
 from .components import library_class
 
 BYTE_TOKENIZER = "ByteTokenizer"
@@ -33,6 +37,10 @@ def make(spec: Any, dtype: torch.dtype, device: str) -> Any:
     cls = library_class(spec["class"])
     if issubclass(cls, transformers.PreTrainedModel):
         return random_module(lambda: cls(cls.config_class(**arguments)), dtype, device)
+    if issubclass(cls, diffusers.ConfigMixin):
+        known = inspect.signature(cls).parameters
+        for name in arguments.keys() - known.keys() if "kwargs" not in known else ():
+            raise ConfigError(f"{cls.__name__} takes no `{name}`. {suggestion(name, known)}")
     if issubclass(cls, nn.Module):
         return random_module(lambda: cls(**arguments), dtype, device)
     return cls(**arguments)

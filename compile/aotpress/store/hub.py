@@ -96,8 +96,14 @@ class HubStore:
             raise StoreError(
                 f"Publishing to {self} needs write access, and there is no token. {requests.TOKEN_CURE}"
             )
-        if not self._call("write to", exists):
-            self._require_right_to_create()
+        try:
+            is_there = self._call("write to", exists)
+        except StoreError as error:
+            if requests.status(error.__cause__) == 403:
+                self._require_right_to("write to")
+            raise
+        if not is_there:
+            self._require_right_to("create")
         self._require_privacy()
 
     def create(self) -> None:
@@ -166,7 +172,7 @@ class HubStore:
                 self._repo, operations, commit_message=message, repo_type=self._kind, parent_commit=parent
             )
 
-    def _require_right_to_create(self) -> None:
+    def _require_right_to(self, action: str) -> None:
         """As far as the Hub tells beforehand. The repo is created only when there is something to put in."""
         try:
             with requests.on_rate_limit(None):
@@ -180,7 +186,7 @@ class HubStore:
             why = f"the token is {account['name']}'s, who is no member of {owner}. Check the name"
         else:
             return
-        raise StoreError(f"Cannot create the {self._kind} repo {self._repo}: {why}. {requests.TOKEN_CURE}")
+        raise StoreError(f"Cannot {action} the {self._kind} repo {self._repo}: {why}. {requests.TOKEN_CURE}")
 
     def _head(self, revision: str | None = None, expand: list[Any] | None = None) -> Any:
         try:

@@ -6,12 +6,12 @@ from typing import Any
 
 from .. import jobs, selftest
 from ..building.request import Executor
+from ..building.workers.parent import remove_orphaned_scratch
 from ..building.workflow import require_model_repo
 from ..config import Config, suggestion
 from ..environment import expected
 from ..errors import ConfigError, RefusedError
 from ..hub import requests
-from ..selftest import SelfTest
 from ..store import Listing, Store
 from .auth.access import Caller
 from .preloader import Preloader
@@ -29,6 +29,7 @@ from .store.visibility import VisibilityWatch
 
 class AppService:
     def __init__(self, store: Store, executor: Executor) -> None:
+        remove_orphaned_scratch()
         self.cache = StoreCache(store)
         self.visibility = VisibilityWatch(store)
         self.history = RunHistory(store)
@@ -133,7 +134,7 @@ class AppService:
                     "name": row.config.name,
                     "status": row.status,
                     "reason": row.reason if details else None,
-                    "quota": row.quota,
+                    "quota": row.time.quota(),
                     "faster_build": row.faster_build,
                     "obstacle": row.obstacle,
                     "kept": row.is_kept,
@@ -143,13 +144,12 @@ class AppService:
             "state": run.state,
             "paused_because": run.shown_reason(details) if run.can_go_on else None,
             "run": [_item(self.shown_name(item, details), item, details) for item in run.items.values()],
-            "log": [str(event) for event in run.tail if details and event.kind != "origin"],
+            "log": [text for _, text in run.tail if details],
         }
 
     def _catch_up(self, listing: Listing | None) -> None:
         self.history.read(listing)
-        if not self.cache.is_unreadable:  # or the run's added configs would seem to be gone
-            self.runs.restore()
+        self.runs.restore()
         self.jobs.look_soon()
 
     def _configs(self, options: Options) -> list[Config]:
@@ -172,5 +172,5 @@ def _item(name: str, item: Item, details: bool) -> dict[str, Any]:
         "stage": item.activity if details and item.status == "running" else None,
         "error": result and result.error,
         "location": item.location if details else None,
-        "report": result.report if isinstance(result, SelfTest) else None,
+        "report": item.record().report if details else None,
     }

@@ -23,6 +23,7 @@ def copy(store, folder, **changes):
 def executor(request, log):
     """It writes each name to the file BUILT, and takes as long as there is a file BUILT.hold."""
     built = Path(os.environ["BUILT"])
+    log.info("a line before the compile")
     with log.stage("compile"):
         while built.with_suffix(".hold").exists():
             log.progress()

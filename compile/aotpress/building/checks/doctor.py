@@ -14,9 +14,11 @@ from packaging.version import Version
 
 from ...environment import Environment, cuda_home, has_cuda_headers, library_versions
 from ...errors import SetupError, StoreError
+from ...hub.requests import TOKEN_CURE
 from ...store import Store
 
 _SCRATCH_BYTES = 2e9
+_SPACE_TOKEN_CURE = "In the Space's settings, set the secret HF_TOKEN to a token that may write to the repo."
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,15 @@ def check_machine(environment: Environment) -> list[Finding]:
 
 
 def check_store(store: Store) -> Finding:
+    is_space = bool(os.environ.get("SPACE_ID"))
+    if is_space and store.url is None and not Path(str(store)).is_relative_to("/data"):
+        cure = f"Set the variable AOTI_DATASET_REPO to owner/name. {_SPACE_TOKEN_CURE}"
+        return Finding("destination", f"A restart of this Space erases the folder {store}", cure)
     try:
         store.check_writable()
     except StoreError as error:
-        return Finding("destination", f"{store} cannot be written to", str(error))
+        cure = str(error).replace(TOKEN_CURE, _SPACE_TOKEN_CURE) if is_space else str(error)
+        return Finding("destination", f"{store} cannot be written to", cure)
     return Finding("destination", f"{store} can be written to")
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ...sources.base import ModelSource
 
 ZEROGPU_GIB = {"large": 47, "xlarge": 95}
-_AS_A_JOB = "build it as a Job: on the page's Jobs tab, or with `aotpress jobs`."
+_AS_A_JOB = "build it as a Job: choose Jobs on the page, or use `aotpress jobs`."
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from tempfile import TemporaryDirectory
 from time import monotonic
 
 from ...compiler.graphs.progress import Interrupted, Progress
-from ...environment import expected, on_zerogpu
+from ...environment import expected, on_zerogpu, scratch_prefix
 from ...errors import BuildError, GpuRefusedError, StoreError, TooLongError
 from ...events import Log
 from ..checks.estimate import CAPS, START_SECONDS
@@ -74,7 +75,7 @@ class _Calls:
         # A quantised model's eager sample comes before all else, and only the last call has a use for it.
         is_not_the_last = seconds < request.time.least and self._progress.left != ()
         compiles_only = bool(request.source.config.quantize) and is_not_the_last
-        with TemporaryDirectory() as scratch:
+        with TemporaryDirectory(prefix=scratch_prefix(os.getpid())) as scratch:
             part = GpuCall(limit, file := Path(scratch, "progress.json"), compiles_only, self._held)
             task = partial(_unless_interrupted, replace(request, call=part))
             try:

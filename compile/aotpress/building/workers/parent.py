@@ -12,6 +12,8 @@ from pathlib import Path
 from time import monotonic
 from typing import TypeVar
 
+import psutil
+
 from ...compiler.graphs.progress import Interrupted
 from ...environment import expected, on_zerogpu, scratch_prefix, set_worker_environment
 from ...errors import BuildError, TooLongError
@@ -81,6 +83,13 @@ def _relay(messages: Generator[Message[T]], log: Log, limit: float = math.inf) -
             if monotonic() > deadline:
                 raise Interrupted
     raise BuildError("The worker ended without a result. Try again.")
+
+
+def remove_orphaned_scratch() -> None:
+    """That of workers whose parent was killed before it could remove it."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{scratch_prefix('[0-9]*')}*"):
+        if (worker := folder.name.split("-")[2]).isdecimal() and not psutil.pid_exists(int(worker)):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _remove_scratch(worker: int) -> None:

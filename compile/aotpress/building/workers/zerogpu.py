@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Generator
+from datetime import datetime, timedelta, timezone
 from typing import Any, TypeVar
 
 import gradio
+import httpx
 import psutil
 import spaces
 import torch
 
-from ...errors import BuildError, GpuRefusedError, TokenExpiredError, TooLongError
+from ...errors import BuildError, GpuRefusedError, TokenExpiredError, TooLongError, summary
 from ...machine import end_processes
 from ..checks.estimate import NO_TOKEN_CURE
 from .messages import Failed, Finished, Message, Started, Task, stream
@@ -79,6 +81,10 @@ def run(task: Task[T], name: str, size: str, seconds: int) -> Generator[Message[
                 raise
     except gradio.Error as error:
         raise _explained(error) from None
+    except (RuntimeError, httpx.HTTPError) as error:
+        if pid:
+            raise
+        raise GpuRefusedError(f"ZeroGPU's scheduler failed ({summary(error)}). Try again later.") from None
     finally:
         if pid:  # `spaces` would keep it warm, with a model's worth of memory and a stale view of ours
             _end(pid)
@@ -108,12 +114,20 @@ def _explained(error: gradio.Error) -> BuildError:
         if phrase in said:
             return error_type(text)
     if "quota" in error.title:
-        figures = re.search(r"\(\d+s requested vs\. (-?\d+)s left\)\. Try again in [^.]+", said)
-        rest = f" {figures.group()}" if figures else ". Try again when it has refilled"
-        refusal = GpuRefusedError(f"The ZeroGPU quota is used up{rest}.")
-        refusal.quota_left = int(figures[1]) if figures else 0
-        return refusal
+        return _out_of_quota(said)
     return BuildError(f"{error.title}: {said}. Try again.")
+
+
+def _out_of_quota(said: str) -> GpuRefusedError:
+    """The text is shown for hours, and to others. So it has a clock time, and no quota left."""
+    figures = re.search(r"vs\. (-?\d+)s left\)\. Try again in (?:(\d+) days?, )?(\d+):(\d+):(\d+)", said)
+    if not figures:
+        return GpuRefusedError("The ZeroGPU quota is used up. Try again when it has refilled.")
+    left, days, hours, minutes, seconds = map(int, figures.groups("0"))
+    when = datetime.now(timezone.utc) + timedelta(days, seconds + 59, hours=hours, minutes=minutes)
+    refusal = GpuRefusedError(f"The ZeroGPU quota is used up. Try again after {when:%Y-%m-%d %H:%M} UTC.")
+    refusal.quota_left = left
+    return refusal
 
 
 def _end(pid: int) -> None:

@@ -125,7 +125,7 @@ class Generator:
         form, built = self._form(spec, "plain", name)
         assert form.graph
         counts = ", ".join(f"{each} {count}" for each, count in form.matches.items())
-        self._log.info(f"{name}: matches by pass: {counts}" if counts else f"{name}: no pass is applied")
+        self._log.check(f"{name}: matches by pass: {counts}" if counts else f"{name}: no pass is applied")
         lora = self._lora_form(spec, form, name) if spec.takes_lora else LoraForm()
         graph = form.graph.model_copy(update={"name": name, "lora_matches": lora.matches})
         generated = GeneratedGraph(graph, built, lora)
@@ -159,7 +159,7 @@ class Generator:
         task = self._task(spec, kind)
         with self._log.stage(f"compile {label}"), self._gpu.released():
             form = task.run(self._gpu)
-        self._log.info(f"{label}: {form.timings}")
+        self._log.check(f"{label}: {form.timings}")
         return form, self._threads.submit(form.build.run)
 
     def _lora_form(self, spec: GraphSpec, plain: Form, name: str) -> LoraForm:

@@ -166,7 +166,7 @@ def enforce_bounds(name: str, checks: Iterable[Check], bounds: Gate, log: Log) -
         worst = max(state, key=attrgetter("share_of_bound"), default=None)
         for check in of_probe:
             if check is worst or not (check.passed and is_state(check.output)):
-                log.info(f"{name} on {check}")
+                log.check(f"{name} on {check}")
             if not check.passed:
                 raise GateError(f"{name} does not match eager on {check}. Nothing was published.")
             yield check

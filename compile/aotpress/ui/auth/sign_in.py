@@ -1,4 +1,4 @@
-"""Keeps the cookie of Gradio's sign-in small, ends it at a sign-out, and answers a visitor who declines."""
+"""Keeps the cookie of Gradio's sign-in small, ends it at a sign-out, and says why a sign-in failed."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from . import access
 
+_SIGN_IN = "/login/huggingface"
 _CALLBACK = "/login/callback"
 _SIGN_OUT = "/logout"
 _NO_COOKIES = (
@@ -28,7 +29,7 @@ class SignInMiddleware:
         earlier = scope.get("session", {}).get("oauth_info", {})
         if scope.get("path") == _SIGN_OUT:
             access.sign_ins.close(earlier.get(access.SIGN_IN_ID))
-        if scope.get("path") != _CALLBACK or "session" not in scope:
+        if scope.get("path") not in (_SIGN_IN, _CALLBACK) or "session" not in scope:
             return await self._app(scope, receive, send)
         from authlib.integrations.base_client import OAuthError
 
@@ -45,13 +46,14 @@ class SignInMiddleware:
 
         try:
             await self._app(scope, receive, send_with_a_small_session)
-        except OAuthError:
+        except Exception as error:  # noqa: BLE001  A reply of the Hub's that is no grant fails in many ways.
+            problem = (
+                f"The Hub did not {'confirm' if isinstance(error, OAuthError) else 'answer'} your sign-in"
+            )
             declined = request.query_params.get("error") == "access_denied"
             access.sign_ins.close(earlier.get(access.SIGN_IN_ID))
             session.clear()  # each attempt leaves its state there
-            session[access.SIGN_IN_PROBLEM] = (
-                "You declined to sign in" if declined else "The Hub did not confirm your sign-in"
-            )
+            session[access.SIGN_IN_PROBLEM] = "You declined to sign in" if declined else problem
             await RedirectResponse("/")(scope, receive, send)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import PurePosixPath
 
 from pydantic import ValidationError
@@ -19,6 +20,8 @@ from ...store.folder import FolderStore
 from .record import RunRecord
 
 KEPT = 30
+_LOG_INTERVAL = timedelta(minutes=2)
+"""The Hub limits commits, so a growing log is sent no more often."""
 _DELAY_SECONDS = 2
 """A run that only skips is over by then, and makes one commit."""
 
@@ -74,13 +77,7 @@ class RunHistory:
             threading.Thread(target=send, daemon=True).start()
 
     def _unsent(self) -> dict[str, RunRecord]:
-        """While a run goes on, the store needs only its first record and each change of its state."""
-        return {
-            each.id: each
-            for each in self.records
-            if (sent := self._sent.get(each.id)) is None
-            or (sent.updated < each.updated and (each.state != "running" or sent.state != "running"))
-        }
+        return {each.id: each for each in self.records if _is_due(each, self._sent.get(each.id))}
 
     def _take(self, records: dict[str, RunRecord]) -> None:
         with self._lock:
@@ -106,3 +103,11 @@ class RunHistory:
                     record = RunRecord.model_validate_json(listing.fetch(str(path)).read_bytes())
                     found[record.id] = record
         return found
+
+
+def _is_due(record: RunRecord, sent: RunRecord | None) -> bool:
+    if sent is None or record.updated - sent.updated > _LOG_INTERVAL:
+        return True
+    published = [sum(item.status == "published" for item in each.items) for each in (record, sent)]
+    goes_on = record.state == sent.state == "running" and published[0] == published[1]
+    return sent.updated < record.updated and not goes_on

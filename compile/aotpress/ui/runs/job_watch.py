@@ -25,6 +25,8 @@ class JobWatch:
     def __init__(self, store: Store, history: RunHistory, runs: RunManager) -> None:
         self.problem: str | None = None
         self.prices: dict[str, float] | None = None
+        self.account: str | None = None
+        """The owner of the app's token."""
         self._active: Sequence[JobInfo] = ()
         self._store = store
         self._history = history
@@ -47,6 +49,7 @@ class JobWatch:
             namespaces = {each.options.namespace for each in self._history.records}
             self._active, self.problem = (jobs.visible(self._store, namespaces) if get_token() else (), None)
             self._runs.adopt(self._active)
+            self.account = self.account or (jobs.token_owner() if get_token() else None)
             if self.prices is None or time.monotonic() >= self._prices_due:
                 self.prices, self._prices_due = jobs.current_prices(), time.monotonic() + _PRICES_SECONDS
         except StoreError as error:

@@ -1,4 +1,4 @@
-"""What the Jobs tab would start for one choice, and its greatest cost."""
+"""Which Jobs the page would start for one choice, and its greatest cost."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from .record import Options
 class JobsPlan:
     wanted: Sequence[Job]
     skipped: Sequence[Job]
+    unused_flavors: Mapping[str, str]
+    """Each with the flavor that builds the same package."""
     has_current_prices: bool
     id: str
     """A confirmation names it, so that it confirms only what was shown."""
@@ -40,11 +42,18 @@ class JobsPlan:
         skipped = [job for job in planned if not options.force and _is_published(job, listing)]
         wanted = [job for job in planned if job not in skipped]
         shown = [(job.id, job.greatest_cost) for job in wanted]
-        return cls(wanted, skipped, prices is not None, digest([shown, options.model_dump()]))
+        used = {job.environment.architecture: job.flavor for job in planned}
+        unused = {
+            each: used[jobs.FLAVORS[each].architecture]
+            for each in options.flavors
+            if each not in used.values()
+        }
+        return cls(wanted, skipped, unused, prices is not None, digest([shown, options.model_dump()]))
 
     @property
     def dollars(self) -> float:
-        return jobs.greatest_dollars(self.wanted)
+        """The sum of the cents that are shown for each."""
+        return sum(jobs.greatest_dollars([job]) for job in self.wanted)
 
 
 def _is_published(job: Job, listing: Listing | None) -> bool:

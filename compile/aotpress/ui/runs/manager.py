@@ -26,6 +26,7 @@ from .history import RunHistory
 from .record import Options
 from .run import Run, this_server
 
+_LOG_SECONDS = 2
 _REFRESH_SECONDS = 3
 """How long a result waits for the store to be read again, since its samples are served from there."""
 
@@ -43,7 +44,7 @@ class RunManager:
         self._batch: jobs.Batch | None = None
         """That of the run, if it is one of Jobs."""
         self._request = gr.Request()
-        """`spaces` takes the token from this as it asks for a GPU. It wraps the starter's latest request."""
+        """`spaces` takes the token from this as it asks for a GPU. It wraps the payer's latest request."""
         self._retried: set[str] = set()
 
     def start(self, run: Run, caller: Caller) -> None:
@@ -61,7 +62,7 @@ class RunManager:
             if not self.run.can_go_on:
                 raise RefusedError("No run is paused. Start a new one.")
             if self.run.active and self._batch:
-                self.run.reason = None
+                self.run.take_over(caller.name, caller.account)
                 self._batch.may_submit.set()
             else:
                 self._begin(caller)
@@ -84,6 +85,8 @@ class RunManager:
             record = next((each for each in self._history.records if each.server == this_server()), None)
             if self.run.state != "idle" or record is None or record.is_over:
                 return
+            if record.kind == "jobs" and self._cache.is_unreadable:
+                return  # its added configs would seem to be gone
             self.run = Run.restored(record)
             if not self.run.pending:
                 self.cancel()
@@ -96,7 +99,7 @@ class RunManager:
     def adopt(self, found: Sequence[JobInfo]) -> None:
         """Follows Jobs that no run here knows of, unless another run has the page."""
         with self._lock:
-            if (found := self.unfollowed(found)) and not (self.run.active or self.run.state == "paused"):
+            if (found := self.unfollowed(found)) and not self.run.is_open:
                 names = dict.fromkeys(map(jobs.package_of, found))
                 self.run = Run("jobs", Options(namespace=found[0].owner.name), names)
                 self._begin(None, found)
@@ -110,10 +113,10 @@ class RunManager:
     def wants_tokens_of(self, caller: Caller) -> bool:
         run = self.run
         can_go_on = run.kind != "jobs" and (run.active or run.awaits_token)
-        return can_go_on and caller.is_maintainer and caller.name == run.starter
+        return can_go_on and caller.is_maintainer and caller.name == run.payer
 
     def renew(self, caller: Caller) -> None:
-        """A ZeroGPU token expires within minutes, so each new one of the starter's replaces the last."""
+        """A ZeroGPU token expires within minutes, so each new one of the payer's replaces the last."""
         with self._lock:
             if caller.account == "anonymous" or not self.wants_tokens_of(caller):
                 return
@@ -130,7 +133,7 @@ class RunManager:
         self._batch = remote.batch if remote else None
         if caller:
             self._request = gr.Request(caller.request)
-            run.reason, run.starter, run.account = None, caller.name, caller.account
+            run.take_over(caller.name, caller.account)
             if self._batch:
                 self._batch.may_submit.set()
         run.state, run.awaits_token = "running", False
@@ -152,7 +155,8 @@ class RunManager:
             yield from work.Builds(run, self._cache, self._executor).results()
 
     def _execute(self, run: Run, results: Iterator[Result | jobs.Outcome | SelfTest]) -> None:
-        reason = None
+        reason, is_over = None, threading.Event()
+        threading.Thread(target=self._record_the_log, args=(run, is_over), daemon=True).start()
         try:
             with nullcontext() if run.kind == "jobs" else requests.interruptible(run.stop_if_cancelling):
                 for result in results:
@@ -167,8 +171,16 @@ class RunManager:
             for item in run.pending:
                 run.finish(Result(item.name, "failed", Log(item.name, run.add).failure(error)))
         finally:
+            is_over.set()
             with self._lock:
                 run.end(reason)
+                self._record(run)
+
+    def _record_the_log(self, run: Run, is_over: threading.Event) -> None:
+        """So that a kill loses only its last lines."""
+        recorded = len(run.events)
+        while not is_over.wait(_LOG_SECONDS):
+            if recorded != (recorded := len(run.events)):
                 self._record(run)
 
     def _record(self, run: Run) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import Literal
 
@@ -42,6 +43,8 @@ class ItemRecord(Record):
     gpu_seconds: float | None = None
     device: str | None = None
     dollars: float | None = None
+    report: str | None = None
+    """A self-test's."""
 
 
 class RunRecord(Record):
@@ -51,6 +54,8 @@ class RunRecord(Record):
     options: Options
     server: str
     starter: str | None
+    resumed_by: tuple[str, ...] = ()
+    """The other maintainers who have gone on with it."""
     started: AwareDatetime
     updated: AwareDatetime
     state: RunState
@@ -64,6 +69,14 @@ class RunRecord(Record):
     @property
     def is_over(self) -> bool:
         return self.state in ("cancelled", "done")
+
+
+def outcome(state: str, statuses: Iterable[str]) -> str:
+    """The state, as the page words it."""
+    failures = {each == "failed" for each in statuses}
+    if state != "done" or True not in failures:
+        return state
+    return "partly failed" if False in failures else "failed"
 
 
 def now() -> datetime:

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from ...building.checks.estimate import Account
 from ...building.workflow import Result
@@ -16,6 +17,7 @@ from ...jobs import Outcome
 from ...selftest import SelfTest
 from ..auth import access
 from .record import FINAL_STATUSES, Confirmed, ItemRecord, Kind, Options, RunRecord, RunState, now
+from .stages import Stages
 
 _TAIL_LINES = 200
 _STORED_CHARACTERS = 100_000
@@ -33,6 +35,9 @@ class Item:
     location: str | None = None
     traceback: str | None = None
     """The first one, which is the worker's."""
+    stages: Stages | None = None
+    """Those of a build on this machine."""
+    ended: datetime | None = None
 
     @property
     def activity(self) -> str:
@@ -50,6 +55,7 @@ class Item:
             gpu_seconds=built.gpu_seconds if built else None,
             device=built.environment.device if built else None,
             dollars=result.dollars if isinstance(result, Outcome) else None,
+            report=result.report if isinstance(result, SelfTest) else None,
         )
 
 
@@ -62,8 +68,11 @@ class Run:
         self.started = now()
         self.id = f"{self.started:%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}"
         self.starter: str | None = None
+        self.resumed_by: tuple[str, ...] = ()
+        self.payer: str | None = None
+        """Whose quota it takes: who has started it, or last gone on with it."""
         self.account: Account = "anonymous"
-        """The starter's."""
+        """The payer's."""
         self.items = {name: Item(name) for name in names}
         self.confirmed: dict[str, Confirmed] = {}
         self.events: list[Event] = []
@@ -79,12 +88,13 @@ class Run:
         """Paused. What was going on is not known to be any more."""
         run = cls(record.kind, record.options, [each.name for each in record.items])
         run.id, run.started, run.starter = record.id, record.started, record.starter
-        run.confirmed = record.confirmed
+        run.confirmed, run.resumed_by = record.confirmed, record.resumed_by
         run.state, run.is_restored, run._earlier_log = "paused", True, record.log
         run.reason = record.reason or f"The server has restarted since {record.updated:%Y-%m-%d %H:%M} UTC."
         for each in record.items:
             if each.status in FINAL_STATUSES:
                 run.finish(each)
+                run.items[each.name].ended = record.updated
             elif record.kind == "jobs":
                 run.items[each.name].status = "unknown"
         return run
@@ -96,6 +106,7 @@ class Run:
             options=self.options,
             server=this_server(),
             starter=self.starter,
+            resumed_by=self.resumed_by,
             started=self.started,
             updated=now(),
             state=self.state,
@@ -108,6 +119,11 @@ class Run:
     @property
     def active(self) -> bool:
         return self.state in ("running", "cancelling")
+
+    @property
+    def is_open(self) -> bool:
+        """No other run can start on the page."""
+        return self.active or self.state == "paused"
 
     @property
     def can_go_on(self) -> bool:
@@ -127,8 +143,18 @@ class Run:
         return [item for item in self.items.values() if item.result]
 
     @property
-    def tail(self) -> list[Event]:
-        return self.events[-_TAIL_LINES:]
+    def tail(self) -> list[tuple[str, str]]:
+        """The kind and the text of the log's last lines, also from before a restart."""
+        lines = [(str(each.kind), str(each)) for each in self.events[-_TAIL_LINES:] if each.kind != "origin"]
+        earlier = [("info", each) for each in self._earlier_log.splitlines() if each.startswith("[")]
+        return (earlier + lines)[-_TAIL_LINES:]
+
+    def take_over(self, name: str | None, account: Account) -> None:
+        if self.state == "idle":
+            self.starter = name
+        elif name and name not in (self.starter, *self.resumed_by):
+            self.resumed_by += (name,)
+        self.reason, self.payer, self.account = None, name, account
 
     def stop_if_cancelling(self) -> None:
         if self.state == "cancelling":
@@ -144,6 +170,8 @@ class Run:
 
     def add(self, event: Event) -> None:
         item = self.items[event.name]
+        if item.stages:
+            item.stages.add(event)
         match event.kind:
             case "progress":
                 item.detail = event.text or item.detail
@@ -163,6 +191,7 @@ class Run:
     def finish(self, result: Result | Outcome | SelfTest | ItemRecord) -> None:
         item = self.items[result.name]
         item.status, item.result, item.location = result.status, result, result.location or item.location
+        item.ended = now()
 
     def end(self, reason: str | None = None) -> None:
         """With a reason, what is left waits for another request."""

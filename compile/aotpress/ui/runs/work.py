@@ -26,6 +26,7 @@ from ..store.cache import StoreCache
 from .failures import failure_text
 from .history import RunHistory
 from .run import Run
+from .stages import Stages
 
 
 class Pause(Stop):
@@ -46,15 +47,27 @@ class Builds:
         """Each config is read as its turn comes, so a correction during a pause counts."""
         for name in [item.name for item in self.run.pending]:
             self.run.listen(Event(name, "progress", "checking"))
-            if (config := self.cache.configs.get(name)) is None:
+            if (config := self._config(name)) is None:
                 yield Result(name, "failed", f"There is no config named {name} now. Add it again.")
-            else:
-                result = self._build(config)
-                self._note_in_the_store(result)
-                yield result
+                continue
+            result = self._build(config)
+            if result.is_unreachable:
+                raise Pause(str(result.error))
+            self._note_in_the_store(result)
+            yield result
+
+    def _config(self, name: str) -> Config | None:
+        if name not in self.cache.configs and self.cache.is_unreadable:
+            self.cache.refresh()
+            if why := self.cache.stored.unreadable:
+                raise Pause(why)
+        return self.cache.configs.get(name)
 
     def _build(self, config: Config) -> Result:
         options = self.run.options
+        rows = self.cache.stored.rows[options.max_autotune, options.stock]
+        for row in (each for each in rows if each.config.name == config.name):
+            self.run.items[config.name].stages = Stages(row.time.least)
         (result,) = workflow.run(
             [config],
             self.cache.store,
@@ -100,7 +113,9 @@ class Builds:
 
 
 def self_test(run: Run, cache: StoreCache) -> Iterator[SelfTest]:
-    yield selftest.self_test(cache.store, Log(selftest.NAME, run.listen), run.account)
+    result = selftest.self_test(cache.store, log := Log(selftest.NAME, run.listen), run.account)
+    log.check(result.report)
+    yield result
 
 
 class Jobs:

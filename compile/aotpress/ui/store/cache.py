@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from ...building.checks import doctor
 from ...building.checks.doctor import Finding
 from ...building.workers import claims
+from ...building.workflow import kept_names
 from ...config import Config, model_files, parse_config, read_config, shipped, suggestion
 from ...config.precisions import offered
 from ...environment import expected, split_list
@@ -22,7 +23,6 @@ from ...format.manifest import Manifest
 from ...hub import requests
 from ...store import Listing, PackageId, Store
 from ...store.base import ADDED
-from ...store.folder import FolderStore
 from ..auth import access
 from ..runs.failures import Failure, failures_in
 from ..runs.record import now
@@ -49,6 +49,9 @@ class StoreState:
     unreadable: str | None = None
     """Why the store cannot be read now. The rest is then as it was last seen."""
     read_at: datetime | None = None
+    """When the reading began."""
+    kept: Sequence[str] = ()
+    """Builds that wait for their upload, whose configs are unknown since the store cannot be read."""
     listing: Listing | None = None
     catalogue: Catalogue = field(default_factory=Catalogue)
     failures: Sequence[Failure] = ()
@@ -58,7 +61,8 @@ class StoreState:
             choice: [replace(row, status="unknown", reason=None, faster_build=None) for row in each]
             for choice, each in self.rows.items()
         }
-        return replace(self, rows=rows, unreadable=why)
+        kept = [name for name in kept_names() if name not in self.configs]
+        return replace(self, rows=rows, unreadable=why, kept=kept)
 
 
 class StoreCache:
@@ -108,10 +112,10 @@ class StoreCache:
 
     def refresh(self) -> None:
         with self._lock, requests.on_rate_limit(None):  # the next refresh comes soon enough
-            listing = None
+            listing, began = None, now()
             try:
                 listing = self._listed()
-                self._stored = self._read(listing)
+                self._stored = self._read(listing, began)
             except StoreError as error:
                 self._stored = self._stored.without_answer(str(error))
             self._due = time.monotonic() + (_RETRY_SECONDS if self._stored.unreadable else _FRESH_SECONDS)
@@ -131,7 +135,7 @@ class StoreCache:
             listing = self.store.listing()
         return listing and _CachingListing.of(listing)
 
-    def _read(self, listing: Listing | None) -> StoreState:
+    def _read(self, listing: Listing | None, began: datetime) -> StoreState:
         claims.recall(listing)
         problems = [*self._broken, *_setup_problems(self.store)]
         texts = _added_texts(listing) if listing else {}
@@ -145,7 +149,7 @@ class StoreCache:
             rows_in(listing, configs.values()),
             problems,
             added=texts,
-            read_at=now(),
+            read_at=began,
             listing=listing,
             catalogue=Catalogue(listing, self._stored.catalogue),
             failures=failures_in(listing) if listing else (),
@@ -206,9 +210,6 @@ def _preselected(configs: Mapping[str, Config], problems: list[Finding]) -> list
 
 def _setup_problems(store: Store) -> list[Finding]:
     findings = [*doctor.check_machine(expected()), doctor.check_store(store)]
-    if access.space() and isinstance(store, FolderStore) and not Path(str(store)).is_relative_to("/data"):
-        cure = "Set the variable AOTI_DATASET_REPO to owner/name, and the secret HF_TOKEN to a write token."
-        findings.append(Finding("destination", f"A restart of this Space erases the folder {store}", cure))
     if access.space() and not access.can_sign_in():
         cure = "Add `hf_oauth: true` to the front matter of the Space's README.md."
         findings.append(Finding("access", "Nobody can sign in, so the page cannot start a build", cure))

@@ -7,7 +7,7 @@ from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from ...errors import StoreError
+from ...errors import DamagedError, NewerFormatError, StoreError
 from ...format.manifest import Manifest
 from ...hub import requests
 from ...precision.presets import by_precision, split_name
@@ -17,8 +17,16 @@ PAGE_SIZE = 15
 _WAIT_SECONDS = 0.6
 _readers = ThreadPoolExecutor(8)
 
-Package = Manifest | str | None
-"""Its manifest, why it cannot be used, or None while it is being read."""
+
+@dataclass(frozen=True)
+class Problem:
+    text: str
+    is_damage: bool
+    """Otherwise the package may be good, and only cannot be read."""
+
+
+Package = Manifest | Problem | None
+"""None while it is being read."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +73,7 @@ class Catalogue:
         pages = max(-(-len(found) // PAGE_SIZE), 1)
         number = min(max(number, 1), pages)
         shown = found[(number - 1) * PAGE_SIZE :][:PAGE_SIZE]
-        readings = [self._reading((name, variant)) for (variant, _), names in shown for name in names]
-        for each in (late := wait(readings, _WAIT_SECONDS).not_done):
-            each.add_done_callback(self._count)
+        late = self._await([(name, variant) for (variant, _), names in shown for name in names])
         entries = [
             Entry(
                 family,
@@ -76,7 +82,17 @@ class Catalogue:
             )
             for (variant, family), names in shown
         ]
-        return CataloguePage(entries, number, pages, sum(len(names) for _, names in found), bool(late))
+        return CataloguePage(entries, number, pages, sum(len(names) for _, names in found), late)
+
+    def find(self, package: PackageId) -> Package:
+        self._await([package])
+        return self._now(package)
+
+    def _await(self, packages: list[PackageId]) -> bool:
+        """Whether any is late."""
+        for each in (late := wait(list(map(self._reading, packages)), _WAIT_SECONDS).not_done):
+            each.add_done_callback(self._count)
+        return bool(late)
 
     def _reading(self, package: PackageId) -> Future[Package]:
         if package not in self._readings:
@@ -88,7 +104,7 @@ class Catalogue:
             with requests.on_rate_limit(None):
                 return self._listing.complete_manifest(*package) if self._listing else None
         except StoreError as error:
-            return str(error)
+            return Problem(str(error), isinstance(error, DamagedError | NewerFormatError))
 
     def _now(self, package: PackageId) -> Package:
         reading = self._readings[package]

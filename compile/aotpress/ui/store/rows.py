@@ -8,7 +8,7 @@ from functools import cache
 from itertools import product
 
 from ...building.checks import preflight
-from ...building.checks.estimate import estimate
+from ...building.checks.estimate import Estimate, estimate
 from ...building.checks.preflight import Machine, Requirements
 from ...building.state import all_variants, state_of
 from ...building.workflow import is_kept
@@ -26,8 +26,7 @@ class Row:
     status: str
     """As in `building.state.State`, or `unknown`."""
     reason: str | None
-    quota: int
-    """Seconds."""
+    time: Estimate
     obstacle: str | None
     """Why this machine cannot build it."""
     is_kept: bool
@@ -42,7 +41,7 @@ class Row:
             obstacle = None
         except Error as error:
             obstacle = str(error)
-        return cls(config, build_key, "unknown", None, time.quota(), obstacle, is_kept(build_key))
+        return cls(config, build_key, "unknown", None, time, obstacle, is_kept(build_key))
 
 
 Rows = Mapping[tuple[bool, bool], Sequence[Row]]
@@ -66,10 +65,10 @@ def rows_in(listing: Listing | None, configs: Iterable[Config]) -> Rows:
     def observed(row: Row) -> Row:
         try:
             found = state_of(row.build_key, listing, expected())
-            quota = estimate(row.config, row.build_key, variants(row.config.name)).quota()
+            time = estimate(row.config, row.build_key, variants(row.config.name))
         except StoreError as error:
             return replace(row, reason=str(error))
         faster = found.faster_build(row.config.passes)
-        return replace(row, status=found.status, reason=found.reason, quota=quota, faster_build=faster)
+        return replace(row, status=found.status, reason=found.reason, time=time, faster_build=faster)
 
     return {choice: list(map(observed, rows)) for choice, rows in unknown_rows(configs).items()}

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from ...errors import RefusedError
+from ...errors import Error, RefusedError
+from ...events import Log, to_logger
 from ..auth.access import Caller
 from ..runs.record import Options
 from ..service import AppService
+from ..store.added import NameInUseError
+from .draft import Draft, line_of
 from .views import Selection
 
 
@@ -21,24 +24,52 @@ class Click:
     choice: Selection
     data: Mapping[str, str]
     """The `data-` attributes of a button in plain HTML."""
-    draft: Sequence[str]
-    """The Hub id, the prompt, the TOML and the name."""
+    draft: Draft
 
     @classmethod
-    def of(cls, caller: Caller, values: Sequence[Any]) -> Click:
-        client, force, max_autotune, stock, torches, flavors, namespace, query, *draft = values
+    def of(cls, caller: Caller, client: Mapping[str, Any] | None) -> Click:
         client = client or {}
+        switches = client.get("switches", ())
         options = Options(
-            names=client.get("ticked", ()),
-            force=bool(force),
-            max_autotune=bool(max_autotune),
-            stock=bool(stock),
-            torches=torches or (),
-            flavors=flavors or (),
-            namespace=(namespace or "").strip() or None,
+            names=client.get("names", ()),
+            force="force" in switches,
+            max_autotune="max_autotune" in switches,
+            stock="stock" in switches,
+            torches=client.get("torches", ()),
+            flavors=client.get("flavors", ()),
+            namespace=client.get("namespace", "").strip() or None,
         )
-        choice = Selection(options, (query or "")[:200], int(client.get("page", 1)))
-        return cls(caller, choice, client.get("data", {}), [each or "" for each in draft])
+        on_jobs, query = client.get("where") == "jobs", client.get("query", "")[:200]
+        choice = Selection(options, on_jobs, query, int(client.get("page", 1)))
+        return cls(caller, choice, client.get("data", {}), Draft(**client.get("draft", {})))
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str | None
+    kind: Literal["good", "warn", "bad"] = "good"
+    taken_name: str | None = None
+    """That of a config which a second click would replace."""
+    line: int | None = None
+    """Where the draft has the mistake."""
+
+
+Action = Callable[[Click], str | None]
+
+
+def carry_out(act: Action, caller: Caller, client: Mapping[str, Any] | None) -> Notice:
+    toml = ""
+    try:
+        caller.require_maintainer()
+        toml = (click := Click.of(caller, client)).draft.toml
+        return Notice(act(click))
+    except NameInUseError as error:
+        return Notice(f"{error.name} has been added already.", "warn", error.name)
+    except Error as error:
+        return Notice(str(error), "bad", line=line_of(str(error), toml))
+    except Exception as error:  # noqa: BLE001  The tab waits for an answer.
+        cause = Log("page", to_logger).failure(error)
+        return Notice(f"That failed in a way that aotpress did not foresee. {cause}", "bad")
 
 
 @dataclass(frozen=True)
@@ -74,9 +105,9 @@ class Actions:
         self.service.cancel(click.caller)
 
     def add(self, click: Click, replace: bool = False) -> str:
-        model, prompt, toml, name = click.draft
-        added = self.service.add(click.caller, model, prompt, toml, name, replace)
-        return f"{added.name} passed the checks. Tick it under Build to compile it."
+        draft = click.draft
+        added = self.service.add(click.caller, draft.model, draft.prompt, draft.toml, draft.name, replace)
+        return f"{added.name} passed the checks, and is saved. Tick it under Build to compile it."
 
     def replace(self, click: Click) -> str:
         return self.add(click, replace=True)
@@ -96,4 +127,4 @@ class Actions:
 
     def _require_no_pause(self) -> None:
         if self.service.runs.run.state == "paused":
-            raise RefusedError("A run is paused. Go on with it under Build, or cancel it.")
+            raise RefusedError("A run is paused. Go on with it, or cancel it.")

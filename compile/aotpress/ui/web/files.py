@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from ...config import model_files
 from ...errors import StoreError
 from ...store.base import RUNS
 from ..auth.access import identify
@@ -29,6 +30,8 @@ def routes(service: AppService) -> list[Route]:
             texts := service.config_texts(caller)
         ):
             return _text(texts[name])
+        if path == "reference.md":
+            return _text(_reference())
         if not service.may_read(caller):
             if service.visibility.now() is None:
                 return PlainTextResponse("The store cannot be read now. Try again.", 503)
@@ -47,6 +50,12 @@ def routes(service: AppService) -> list[Route]:
 
 def _text(text: str) -> Response:
     return PlainTextResponse(text.encode(errors="replace"), headers=_HEADERS)
+
+
+def _reference() -> str:
+    """It is inside the package in a wheel, and beside it in a checkout, like the configs."""
+    folder = next(iter(model_files().values())).parents[1]
+    return (folder / "docs/reference/config.md").read_text(encoding="utf-8")
 
 
 def _log(service: AppService, run: str) -> str | None:

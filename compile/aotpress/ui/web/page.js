@@ -1,4 +1,4 @@
-// What one tab remembers by itself: its ticks, its open entries and its draft. The server draws without them.
+// What one tab remembers by itself: its fields and its open entries. The server draws without them.
 window.aotpress = (() => {
     const all = selector => [...document.querySelectorAll(selector)];
     const press = name => document.getElementById(`do-${name}`)?.click();
@@ -18,15 +18,31 @@ window.aotpress = (() => {
         } catch {}
     }
 
-    const ticks = new Map(recall("ticks", []));
+    // A checkbox is kept under its field and its value, and any other input under its field.
+    const fields = new Map(recall("fields", []));
     const opened = new Set(recall("opened", []));
-    const draft = recall("draft", ["", "", "", ""]);
     const texts = new Map();
-    const ticked = () => all("#models input:checked").map(box => box.value);
+    const DRAFT = ["model", "prompt", "toml", "name"];
+    const keyOf = input => input.dataset.field + (input.type === "checkbox" ? ` ${input.value}` : "");
+    const typed = field => fields.get(field) ?? "";
+    const ticked = field => all(`[data-field=${field}]:checked`).map(box => box.value);
     let isLeaving = false;
     let page = 1;
     let data = {};
     let sent = "";
+    let saved = "";
+
+    function set(...entries) {
+        for (const entry of entries) fields.set(...entry);
+        if (!isLeaving) remember("fields", [...fields]);
+        restore();
+    }
+
+    const choice = () => ({
+        ...Object.fromEntries(["names", "switches", "torches", "flavors"].map(field => [field, ticked(field)])),
+        ...Object.fromEntries(["where", "namespace", "query"].map(field => [field, typed(field)])),
+        page,
+    });
 
     async function text(url) {
         const reply = await fetch(url);
@@ -44,25 +60,51 @@ window.aotpress = (() => {
     }
 
     // Whoever uses the tab after a sign-out must not find what the maintainer had in it.
-    let userIsKnown;
-    const checkedUser = new Promise(resolve => (userIsKnown = resolve));
+    let isUserChecked = false;
 
     function checkUser() {
         const header = document.querySelector("#header .title");
         if (!header) return;
         const [before, now] = [recall("user", ""), header.dataset.user ?? recall("user", "")];
         if (before !== now) remember("user", now);
-        if (!before || before === now) return userIsKnown();
-        isLeaving = true;
-        for (const key of ["ticks", "opened", "draft"]) remember(key, null);
+        isLeaving ||= Boolean(before) && before !== now;
+        isUserChecked = !isLeaving;
+        if (!isLeaving) return;
+        for (const key of ["fields", "opened"]) remember(key, null);
         location.reload();
+    }
+
+    function restoreField(input) {
+        const kept = fields.get(keyOf(input));
+        if (input.type === "checkbox") input.checked = kept ?? input.defaultChecked;
+        else if (input.type === "radio") input.checked = kept ? kept === input.value : input.defaultChecked;
+        else if (input.value !== (kept ?? "")) input.value = kept ?? "";
+    }
+
+    function numberLines() {
+        const gutter = document.getElementById("gutter");
+        const count = typed("toml").split("\n").length;
+        const wrong = Number(document.querySelector("#verdict .flash:not([hidden])")?.dataset.line);
+        const line = number => `<div${number === wrong ? ' class="wrong"' : ""}>${number}</div>`;
+        const html = Array.from({ length: count }, (_, index) => line(index + 1)).join("");
+        if (!gutter || gutter.innerHTML === html) return;
+        gutter.innerHTML = html;
+        const mark = gutter.querySelector(".wrong");
+        if (mark) document.getElementById("toml").scrollTop = mark.offsetTop - gutter.clientHeight / 2;
     }
 
     // Gradio draws a part by changing the elements that are there, so each may now stand for something else.
     function restore() {
         checkUser();
-        const words = (document.getElementById("filter")?.value ?? "").toLowerCase().split(/\s+/).filter(Boolean);
-        for (const box of all("#models input")) box.checked = ticks.get(box.value) ?? box.defaultChecked;
+        if (!isUserChecked) return;
+        const nonce = document.querySelector("#verdict .good")?.dataset.nonce;
+        if (nonce && nonce !== saved) {
+            saved = nonce;
+            return set(...DRAFT.map(field => [field, ""]));
+        }
+        all("[data-field]").forEach(restoreField);
+        numberLines();
+        const words = typed("filter").toLowerCase().split(/\s+/).filter(Boolean);
         for (const family of all("#models .family")) {
             family.toggleAttribute("hidden", !words.every(word => family.dataset.words.includes(word)));
         }
@@ -71,25 +113,41 @@ window.aotpress = (() => {
             entry.toggleAttribute("open", isSearched || opened.has(entry.dataset.key));
         }
         all("details[open] pre[data-source]").forEach(fill);
-        if (String(ticked()) !== sent) {
-            sent = String(ticked());
-            press("redraw");
-        }
+        if (sent !== (sent = JSON.stringify(choice()))) press("redraw");
     }
 
-    function dismissNotices() {
-        for (const notice of all(".flash")) notice.hidden = true;
+    function dismissNotices(selector = ".flash") {
+        for (const notice of all(selector)) notice.hidden = true;
+    }
+
+    function placeNotice(button) {
+        const { left, top, bottom } = button.getBoundingClientRect();
+        const { style } = document.documentElement;
+        const isLow = bottom > innerHeight - 160;
+        style.setProperty("--notice-left", `${left}px`);
+        style.setProperty("--notice-top", isLow ? "auto" : `${bottom + 8}px`);
+        style.setProperty("--notice-bottom", isLow ? `${innerHeight - top + 8}px` : "auto");
+    }
+
+    async function edit({ source, name }) {
+        const toml = await text(source).catch(error => alert(error.message));
+        const isFree = ["", toml].includes(typed("toml")) && !typed("model");
+        if (toml === undefined || !(isFree || confirm(`Replace what you have typed with ${name}?`))) return;
+        set(["model", ""], ["prompt", ""], ["toml", toml], ["name", name]);
+        document.getElementById("toml").scrollIntoView({ block: "center" });
     }
 
     new MutationObserver(restore).observe(document.documentElement, {
         subtree: true,
         childList: true,
-        attributeFilter: ["checked", "value", "hidden", "open", "data-key", "data-source", "data-words", "data-user"],
+        attributeFilter: [
+            ...["checked", "value", "hidden", "open"],
+            ...["key", "source", "words", "user", "nonce"].map(name => `data-${name}`),
+        ],
     });
 
     document.addEventListener("click", event => {
         const { target } = event;
-        if (target.matches("#models input")) remember("ticks", [...ticks.set(target.value, target.checked)]);
         const key = target.closest("summary")?.parentNode.dataset.key;
         if (key) {
             opened.delete(key) || opened.add(key);
@@ -97,23 +155,36 @@ window.aotpress = (() => {
             event.preventDefault();
             restore();
         }
-        const button = event.isTrusted ? target.closest("button") : null;
-        if (button) dismissNotices();
-        if (button?.dataset.page) {
+        if (!event.isTrusted) return;
+        if (!target.closest("#notice")) dismissNotices("#notice .flash");
+        const button = target.closest("button");
+        if (button?.dataset.untick) {
+            set([`names ${button.dataset.untick}`, false]);
+        } else if (button?.dataset.page) {
             page = Number(button.dataset.page);
-            press("redraw");
+            document.querySelector("[data-field=query]").scrollIntoView({ block: "center" });
+            restore();
         } else if (button?.dataset.action) {
             data = { ...button.dataset };
+            placeNotice(button);
+            dismissNotices();
             button.closest(".confirm")?.removeAttribute("open");
-            press(data.action);
+            data.action === "edit" ? edit(data) : press(data.action);
         }
     }, true);
 
+    document.addEventListener("keydown", ({ key }) => key === "Escape" && dismissNotices());
+
     document.addEventListener("input", ({ target }) => {
-        dismissNotices();
-        if (target.closest("#query")) page = 1;
-        restore();
+        if (!target.dataset.field) return;
+        dismissNotices(".flash:not(#verdict .bad)");  // a mistake stays in view while it is mended
+        if (target.dataset.field === "query") page = 1;
+        set([keyOf(target), target.type === "checkbox" ? target.checked : target.value]);
     });
+
+    document.addEventListener("scroll", ({ target }) => {
+        if (target.id === "toml") document.getElementById("gutter").scrollTop = target.scrollTop;
+    }, true);
 
     // A picture that the Hub could not deliver is asked for again.
     document.addEventListener("error", ({ target }) => {
@@ -128,13 +199,11 @@ window.aotpress = (() => {
     // Only the tabs that show such a page of the catalogue ask for it again.
     setInterval(() => document.querySelector(".being-read") && press("redraw"), 1000);
 
+    const draft = () => Object.fromEntries(DRAFT.map(field => [field, typed(field)]));
     return {
-        client: () => ({ ticked: ticked(), page, data }),
-        draft: () => checkedUser.then(() => draft),
-        keep: values => void (isLeaving || remember("draft", values)),
-        edited: async () => {
-            document.getElementById("toml").scrollIntoView({ block: "center" });
-            return ["", "", await text(data.source), data.name];
-        },
+        choice,
+        click: () => ({ ...choice(), data, draft: ["add", "replace"].includes(data.action) ? draft() : {} }),
+        noAnswer: () =>
+            `<p class="notice flash bad" role="alert" data-nonce="${Date.now()}">The server did not answer. Try again.</p>`,
     };
 })();

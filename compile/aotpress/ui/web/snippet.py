@@ -28,7 +28,11 @@ def _code(package: Manifest, address: str) -> str:
     cls, dtype = settings.get("pipeline", "DiffusionPipeline"), settings.get("dtype", "bfloat16")
     is_plain = re.fullmatch(r"\w+ \w+", f"{cls} {dtype}") and not _OWN_PARTS & settings.keys()
     if not (package.model and not is_folder(package.model) and is_plain):
-        return f"import aotpress\n\n\ndef load_package(pipe):  # the model as it was built\n    return {load}"
+        hint = (
+            f"# Call this with your own model, made as the config {package.name} makes it.\n"
+            f"# Or save that config as a file, and pass aotpress.from_config({package.name + '.toml'!r})."
+        )
+        return f"import aotpress\n\n\n{hint}\ndef load_package(pipe):\n    return {load}"
     revision = f", revision={settings['revision']!r}" if "revision" in settings else ""
     made = f"diffusers.{cls}.from_pretrained({package.model!r}{revision}, dtype=torch.{dtype})"
     return f"import aotpress, diffusers, torch\n\npipe = {made}.to({package.environment.device!r})\n{load}"

@@ -15,20 +15,23 @@ import jinja2
 from markupsafe import Markup, escape
 
 from ... import jobs
-from ...environment import expected
+from ...environment import expected, on_zerogpu
 from ...errors import Error
 from ...format.graph import Check
 from ...format.manifest import Manifest, digest
 from ...precision.presets import by_precision, split_name
 from ..auth import access
 from ..auth.access import Caller
-from ..runs.record import FINAL_STATUSES, Options, RunRecord
+from ..runs.record import FINAL_STATUSES, Options, RunRecord, outcome
+from ..runs.results import ShownResult
 from ..runs.run import this_server
+from ..runs.stages import STEPS
 from ..service import AppService
+from ..store.catalogue import Problem
 from ..store.rows import Row
 from .snippet import snippet
 
-PARTS = ("header", "models", "kept", "results", "catalogue", "configs", "plan", "history")
+PARTS = ("header", "status", "models", "kept", "results", "catalogue", "configs", "plan", "history")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Selection:
     """What one tab has ticked and typed."""
 
     options: Options = Options()  # noqa: RUF009  It is frozen.
+    on_jobs: bool = False
     query: str = ""
     page: int = 1
 
@@ -49,9 +53,15 @@ def outline(service: AppService, caller: Caller) -> str:
     stored, run, watch = service.cache.stored, service.runs.run, service.jobs
     state = (
         (stored.read_at, stored.unreadable, expected()),
-        (run.id, run.state, run.reason, [(item.status, item.location) for item in run.items.values()]),
-        ([each.id for each in watch.unfollowed], watch.problem, watch.prices),
-        [(each.id, each.updated) for each in service.history.records],
+        (
+            run.id,
+            run.state,
+            run.reason,
+            run.payer,
+            [(item.status, item.location) for item in run.items.values()],
+        ),
+        ([each.id for each in watch.unfollowed], watch.problem, watch.prices, watch.account),
+        [(each.id, each.state) for each in service.history.records],
         (caller, service.runs.wants_tokens_of(caller), _visibility(service, caller)),
     )
     return digest(repr(state))
@@ -73,8 +83,8 @@ def live(service: AppService, caller: Caller) -> str:
 @lru_cache(maxsize=4)
 def _live(service: AppService, may_read: bool, _moment: str) -> str:
     """Once for all tabs."""
-    run, stored = service.runs.run, service.cache.stored
-    return render("live", service=service, stored=stored, run=run, events=run.tail, may_read=may_read)
+    run = service.runs.run
+    return render("live", service=service, run=run, lines=run.tail, may_read=may_read)
 
 
 def parts(service: AppService, caller: Caller, choice: Selection) -> dict[str, str]:
@@ -92,7 +102,7 @@ def _lock_for(*_: object) -> threading.Lock:
 @lru_cache(maxsize=16)
 def _parts(service: AppService, caller: Caller, choice: Selection, _version: object) -> dict[str, str]:
     stored, run, options = service.cache.stored, service.runs.run, choice.options
-    may_read = service.may_read(caller)
+    may_read, rows = service.may_read(caller), service.rows(caller, options.max_autotune, options.stock)
     values = {
         "service": service,
         "visitor": caller,  # `caller` is a word of Jinja's
@@ -100,19 +110,20 @@ def _parts(service: AppService, caller: Caller, choice: Selection, _version: obj
         "stored": stored,
         "store": service.cache.store,
         "run": run,
-        "items": run.finished,
+        "results": [ShownResult.of(item, stored) for item in run.finished if may_read],
+        "choice": choice,
+        "ticked": [row for row in rows if row.config.name in options.names],
         "environment": expected(),
-        "families": _families(service.rows(caller, options.max_autotune, options.stock)),
+        "families": _families(rows),
         "kept": {
-            each: [row.config.name for row in rows if row.is_kept]
-            for each, rows in stored.rows.items()
-            if caller.is_maintainer and not (run.active or run.state == "paused")
+            each: [row.config.name for row in known if row.is_kept]
+            for each, known in stored.rows.items()
+            if caller.is_maintainer and not run.active
         },
         "configs": service.configs(caller),
         "texts": service.config_texts(caller),
         "page": stored.catalogue.page(choice.query, choice.page) if may_read else None,
-        "query": choice.query,
-        "plan": _plan(service, options) if caller.is_maintainer else None,
+        "plan": _plan(service, options) if caller.is_maintainer and choice.on_jobs else None,
         "records": _records(service) if caller.is_maintainer else [],
     }
     return {name: render(name, **values) for name in PARTS}
@@ -156,6 +167,10 @@ def _tightest(package: Manifest) -> Check | None:
     return max(checks, key=lambda check: check.share_of_bound, default=None)
 
 
+def _duration(seconds: float) -> str:
+    return f"{max(round(seconds / 5) * 5, 5)} s" if seconds < 90 else f"{round(seconds / 30) / 2:g} min"
+
+
 def _prose(text: object) -> Markup:
     """A message, with what it has in backticks set as code."""
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))
@@ -169,9 +184,13 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters |= {"prose": _prose, "digest": lambda text: digest(text)[:12]}
+_templates.filters |= {"prose": _prose, "duration": _duration, "digest": lambda text: digest(text)[:12]}
 _templates.tests["link"] = lambda text: str(text).startswith(("https://", "http://"))
+_templates.tests["problem"] = lambda package: isinstance(package, Problem)
 _templates.globals |= {
+    "on_zerogpu": on_zerogpu,
+    "outcome": outcome,
+    "steps": STEPS,
     "access": access,
     "final_statuses": FINAL_STATUSES,
     "jobs": jobs,
