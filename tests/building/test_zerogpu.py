@@ -113,7 +113,7 @@ from aotpress.tracing.trace import Subject, first_trace
 block = FluxSingleTransformerBlock(32, 2, 16).to("cuda")
 tensors = [torch.randn(shape).to("cuda") for shape in ((1, 8, 32), (1, 4, 32), (1, 32))]
 call = Call.bind(inspect.signature(block.forward), tensors, {})
-arguments = (Subject(block, call, call.signature(()), "cuda"), {})
+arguments = (Subject(block, call, call.signature(()), "cuda", 2), {})
 before = first_trace(*arguments)
 snapshot = Snapshot(before.reads.steps, before.reads.values(block))
 spaces.zero.torch.unpatch()  # as a worker does first

@@ -6,6 +6,7 @@ import sys
 import textwrap
 import typing
 import warnings
+from dataclasses import replace
 
 import diffusers
 import pytest
@@ -22,7 +23,9 @@ from aotpress.compiler.capture.summary import TraceSummary
 from aotpress.compiler.capture.targets import find_targets
 from aotpress.core.calls.call import Call
 from aotpress.format.manifest import Manifest
+from aotpress.format.operations import SPELLING
 from aotpress.sources.random_weights import random_module
+from aotpress.tracing import cache
 from aotpress.tracing.trace import Subject, first_trace
 
 TABLE = torch.linspace(1, 2, 8, device=toys.DEVICE)
@@ -152,7 +155,7 @@ def digest_for_a_gpu(function):
     call = Call.bind(inspect.signature(model.forward), toys.inputs()[:1], {})
     on_gpu = {"x": call.signature().tensors["x"].model_copy(update={"device": "cuda"})}
     signature = call.signature().model_copy(update={"tensors": on_gpu})
-    return first_trace(Subject(model, call, signature, "cuda"), {}).digest
+    return first_trace(Subject(model, call, signature, "cuda", SPELLING), {}).digest
 
 
 def silu(x):
@@ -235,11 +238,24 @@ def test_a_contiguous_copy_counts_only_where_it_could_show(code, is_alike):
 
 
 @pytest.mark.skipif(toys.DEVICE == "cuda", reason="the digests are of a CPU's packages")
-def test_operations_are_written_as_the_published_packages_have_them(built, toy_store):
+def test_operations_are_written_as_the_published_packages_have_them(built, toy_store, monkeypatch):
     """Where a digest changes, every published package of format 2 runs eager."""
     (toy,) = Manifest.read(next(toy_store.glob("toy/*/manifest.json"))).graphs
     digests = [graph.operations[0].digest[:16] for graph in (toy, *built("tiny-flux")[1].graphs)]
-    assert digests == ["238a232b4060f741", "ecc13b69c5c16798", "5c7b7d9fc7e66f9c"]
+    assert digests == ["a322a6f7c9f4af6e", "2c21c9519cdc3592", "12de9d12fc5f6638"]
+
+    def in_both_spellings(subject, sizes, options, expected):
+        first.add(original(replace(subject, spelling=1), sizes, options, None).digest[:16])
+        return original(subject, sizes, options, expected)
+
+    first, original = set(), cache.trace
+    monkeypatch.setattr(cache, "trace", in_both_spellings)
+    monkeypatch.setattr(cache, "_found", lambda *_: None)  # other tests have traced these
+    aotpress.load(aotpress.from_config("tiny-flux"), built("tiny-flux")[0], name="tiny-flux")
+    aotpress.load(model := toys.stack(), toy_store, name="toy")
+    with torch.no_grad():
+        model(*toys.inputs())
+    assert first == {"238a232b4060f741", "ecc13b69c5c16798", "5c7b7d9fc7e66f9c"}
 
 
 @pytest.mark.parametrize(

@@ -129,9 +129,9 @@ def test_a_dry_run_prints_the_greatest_cost_without_the_network(hub, call):
         "jobs", "flux-dev", "--torch", "2.9,2.13.0", "--to", "me/aoti", "--dry-run", "--json"
     )
     plan = [(row["variant"], row["timeout_minutes"]) for row in json.loads(out)]
-    assert plan == [("torch2.9.1-cu128-sm120", 43), ("torch2.13.0-cu130-sm120", 43)]
+    assert plan == [("torch2.9.1-cu128-sm120", 41), ("torch2.13.0-cu130-sm120", 41)]
     assert (code, hub.requests) == (0, [])
-    assert "at most $3.95" in err
+    assert "at most $3.76" in err
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_what_only_the_hub_can_tell_is_refused_before_a_job_is_paid_for(hub, cal
     (typo := tmp_path / "typo.toml").write_text("extends = 'flux-dev'\ninductor = { max_autotun = true }")
     arguments = (large, typo, "fibo2", "flux-dev", "--flavor", "l40sx1", "--to", "me/aoti", "--json")
     errors = [row["error"] for row in json.loads(call("jobs", *arguments)[1])]
-    assert "67 GB of weights and needs room to work, and l40sx1 has 48 GB" in errors[0]
+    assert "67 GB of weights and needs 2 GB more to work, and l40sx1 has 48 GB" in errors[0]
     assert "Did you mean `max_autotune`?" in errors[1]
     assert "Cannot download briaai/Fibo-2.0-dev: the Hub answered 404" in errors[2]
     assert len(hub.jobs) == 1

@@ -107,7 +107,7 @@ call = Call.bind(inspect.signature((block := Block()).forward), [torch.randn(2)]
 tensors = {"x": TensorSpec(dtype="float32", device="cpu", shape=("batch",))}
 signature = call.signature().model_copy(update={"tensors": tensors, "axes": {"batch": (1, 8)}})
 with torch.no_grad():
-    print(trace(Subject(block, call, signature, "cpu"), {"batch": 2}, TraceOptions(), None).failure)
+    print(trace(Subject(block, call, signature, "cpu", 2), {"batch": 2}, TraceOptions(), None).failure)
 """
     process = python("-c", script, **FRESH)
     assert process.stdout.split() == ["None"], process.stderr

@@ -20,7 +20,11 @@ _COUNTS = (
     "num_images_per_prompt",
     "max_sequence_length",
 )
-_KINDS = {nn.Module: "a model", diffusers.ModelMixin: "a model of diffusers", diffusers.SchedulerMixin: "a scheduler"}
+_KINDS = {
+    nn.Module: "a model",
+    diffusers.ModelMixin: "a model of diffusers",
+    diffusers.SchedulerMixin: "a scheduler",
+}
 
 
 def require_known(names: Collection[str], known: Collection[str], cls: type, config: Config) -> None:

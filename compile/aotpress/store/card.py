@@ -7,7 +7,7 @@ import re
 import yaml
 
 from ..format.manifest import Manifest, Stock
-from ..hub.links import is_folder
+from ..hub.links import is_folder, parse_repo
 
 FILE = "README.md"
 TAG = "aotpress"
@@ -85,7 +85,7 @@ def folders_for(content: bytes, model: str) -> list[str]:
 
 def _with_metadata(card: str, built: Manifest) -> str:
     """Metadata that the owner has written stays. If it is not YAML, it is left as it is."""
-    models = [built.model] if built.model and not is_folder(built.model) else []
+    models = [built.model] if built.model and not is_folder(built.model) and parse_repo(built.model) else []
     wanted = {"base_model": models, "tags": [TAG, built.environment.variant, *map(model_tag, models)]}
     block = _METADATA.match(card)
     try:

@@ -100,7 +100,7 @@ class HubStore:
             is_there = self._call("write to", exists)
         except StoreError as error:
             if requests.status(error.__cause__) == 403:
-                self._require_right_to("write to")
+                self._require_right_to("write to", "the Hub answered 403, since ")
             raise
         if not is_there:
             self._require_right_to("create")
@@ -172,7 +172,7 @@ class HubStore:
                 self._repo, operations, commit_message=message, repo_type=self._kind, parent_commit=parent
             )
 
-    def _require_right_to(self, action: str) -> None:
+    def _require_right_to(self, action: str, answer: str = "") -> None:
         """As far as the Hub tells beforehand. The repo is created only when there is something to put in."""
         try:
             with requests.on_rate_limit(None):
@@ -186,7 +186,9 @@ class HubStore:
             why = f"the token is {account['name']}'s, who is no member of {owner}. Check the name"
         else:
             return
-        raise StoreError(f"Cannot {action} the {self._kind} repo {self._repo}: {why}. {requests.TOKEN_CURE}")
+        raise StoreError(
+            f"Cannot {action} the {self._kind} repo {self._repo}: {answer}{why}. {requests.TOKEN_CURE}"
+        )
 
     def _head(self, revision: str | None = None, expand: list[Any] | None = None) -> Any:
         try:

@@ -23,6 +23,8 @@ from aotpress.precision.apply import quantize
 from aotpress.sources.random_weights import random_module
 from without_gpu.interpreter import interpret
 
+CPU_PASSES = ("concat_channels_last", "group_norm_by_channel", "fused_upsample", "linear_as_convolution")
+
 
 class Operations(TorchDispatchMode):
     def __init__(self):
@@ -403,4 +405,25 @@ def test_any_choice_of_passes_gives_the_same_result(as_on_a_gpu, switches):
             actual = block(*inputs, freqs)
         # On a CPU the fused matmul has the exact GELU, which differs in the fourth digit.
         torch.testing.assert_close(actual, block(*inputs, freqs), atol=2e-3, rtol=0)
-    assert list(passes.matches) == [name for name in PASSES if switches[name]]
+    assert list(passes.matches) == [name for name in PASSES if switches[name] and name not in CPU_PASSES]
+
+
+@pytest.mark.parametrize(
+    ("mode", "offset", "upsamples"), [("nearest", 0, 1), ("nearest", 30, 1), ("bilinear", 0, 0)]
+)
+def test_the_passes_for_a_unet_on_a_cpu(mode, offset, upsamples):
+    def step():
+        joined = torch.cat([x, x.flip(2)], 1)
+        larger = convolution(F.interpolate(norm(joined), scale_factor=2.0, mode=mode))
+        return linear(larger.view(2, 64, -1).mT)
+
+    torch.manual_seed(0)
+    x, norm = torch.randn(2, 64, 16, 17) + offset, nn.GroupNorm(32, 128)
+    convolution, linear = nn.Conv2d(128, 64, 3, padding=1), nn.Linear(64, 80)
+    cpu = Environment(torch="2.11.0", cuda=None, architecture="avx2", hardware="a CPU")
+    with torch.no_grad():
+        norm.weight.normal_(), norm.bias.normal_()
+        with PassManager(switched_on({}), PassContext(cpu, frozenset())) as passes:
+            actual = step()
+        torch.testing.assert_close(actual, step(), atol=1e-4, rtol=0)
+    assert [passes.matches[name] for name in CPU_PASSES] == [1, 1, upsamples, 1]
