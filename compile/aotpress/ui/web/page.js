@@ -26,11 +26,12 @@ window.aotpress = (() => {
     const keyOf = input => input.dataset.field + (input.type === "checkbox" ? ` ${input.value}` : "");
     const typed = field => fields.get(field) ?? "";
     const ticked = field => all(`[data-field=${field}]:checked`).map(box => box.value);
+    const isSaving = () => ["add", "replace"].includes(data.action);
     let isLeaving = false;
     let page = 1;
     let data = {};
     let sent = "";
-    let saved = "";
+    let answered = "";
 
     function set(...entries) {
         for (const entry of entries) fields.set(...entry);
@@ -97,10 +98,10 @@ window.aotpress = (() => {
     function restore() {
         checkUser();
         if (!isUserChecked) return;
-        const nonce = document.querySelector("#verdict .good")?.dataset.nonce;
-        if (nonce && nonce !== saved) {
-            saved = nonce;
-            return set(...DRAFT.map(field => [field, ""]));
+        const verdict = document.querySelector("#verdict .flash");
+        if (verdict && answered !== (answered = verdict.dataset.nonce)) {
+            document.getElementById("checking").hidden = true;
+            if (verdict.matches(".good")) return set(...DRAFT.map(field => [field, ""]));
         }
         all("[data-field]").forEach(restoreField);
         numberLines();
@@ -169,6 +170,7 @@ window.aotpress = (() => {
             placeNotice(button);
             dismissNotices();
             button.closest(".confirm")?.removeAttribute("open");
+            if (isSaving()) document.getElementById("checking").hidden = false;
             data.action === "edit" ? edit(data) : press(data.action);
         }
     }, true);
@@ -202,7 +204,7 @@ window.aotpress = (() => {
     const draft = () => Object.fromEntries(DRAFT.map(field => [field, typed(field)]));
     return {
         choice,
-        click: () => ({ ...choice(), data, draft: ["add", "replace"].includes(data.action) ? draft() : {} }),
+        click: () => ({ ...choice(), data, draft: isSaving() ? draft() : {} }),
         noAnswer: () =>
             `<p class="notice flash bad" role="alert" data-nonce="${Date.now()}">The server did not answer. Try again.</p>`,
     };

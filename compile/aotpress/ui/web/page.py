@@ -28,7 +28,6 @@ _QUEUE_SIZE = 256
 # Much of the page is plain HTML, so page.js fills in the first input.
 _CHOICE = "(_, seen) => [aotpress.choice(), seen]"
 _CLICK = "() => [aotpress.click()]"
-_CHECKING = "() => '<p class=notice>Checking ...</p>'"
 _NO_ANSWER = "() => aotpress.noAnswer()"
 
 
@@ -114,19 +113,17 @@ class Page(gr.Blocks):
         for removal in (actions.delete_package, actions.remove):
             self._on_click(removal, self._notice)
         for saving in (actions.add, actions.replace):
-            self._on_click(saving, self._verdict).click(None, outputs=self._verdict, js=_CHECKING)
+            self._on_click(saving, self._verdict)
 
-    def _on_click(self, act: Action, notice: gr.HTML, how: dict[str, Any] = _QUIET) -> gr.Button:
+    def _on_click(self, act: Action, notice: gr.HTML, how: dict[str, Any] = _QUIET) -> None:
         def handle(request: gr.Request, client: Any) -> str:
             return views.render(
                 "notice", notice=carry_out(act, identify(request), client), nonce=uuid.uuid4().hex
             )
 
-        button = _hidden_button(act.__name__)
-        event = button.click(handle, self._client, notice, js=_CLICK, **how)
+        event = _hidden_button(act.__name__).click(handle, self._client, notice, js=_CLICK, **how)
         event.failure(None, outputs=notice, js=_NO_ANSWER)
         self._poll_on(event.then)
-        return button
 
     def _keep_up_to_date(self) -> None:
         self._poll_on(gr.Timer(1).tick)
