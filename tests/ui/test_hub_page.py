@@ -53,7 +53,7 @@ def test_jobs_are_priced_confirmed_followed_found_again_and_cancelled(hub, serve
         plan, progress = page.locator("#plan"), page.locator("#progress")
         tick(page, "flux-dev")
         page.get_by_label("Build on Jobs").check()
-        expect(plan).to_contain_text("1 Job(s) cost at most $1.88, if each runs to its timeout, and me pays")
+        expect(plan).to_contain_text("1 Job(s) cost at most $1.88, if each runs to its timeout, paid by me")
         expect(plan).to_contain_text("h200 141 GB, $5.00 an hour")
         page.get_by_label("2.11.0").uncheck()
         expect(plan).to_contain_text("Choose at least one torch version")

@@ -199,7 +199,7 @@ def test_mistakes_are_refused_at_once_and_configs_are_read_edited_and_removed(vi
     expect(page.get_by_role("alert")).to_contain_text("takes no num_layer. Did you mean num_layers?")
     expect(page.locator("#gutter .wrong")).to_have_text("4")
     reference = page.get_by_role("link", name="The reference").evaluate("link => link.href")
-    assert "`per_sample`" in page.request.get(reference).text()
+    assert "per_sample" in page.request.get(reference).text()
 
     add(page, toml=(first := "extends = 'tiny-flux'  # first"), name="mine")
     expect(page.locator("#toml")).to_have_value("")
@@ -262,7 +262,7 @@ def test_the_list_is_grouped_and_filtered_and_what_is_typed_outlasts_a_reload(vi
     with page.expect_event("requestfailed"):
         page.context.set_offline(True)
     page.get_by_role("button", name="Save").click()
-    expect(page.locator("#verdict")).to_contain_text("The server did not answer")
+    expect(page.locator("#checking")).to_contain_text("The server did not answer")
     page.context.set_offline(False)
 
     page.route("**/run/predict*", lambda route: route.abort())

@@ -22,6 +22,7 @@ window.aotpress = (() => {
     const fields = new Map(recall("fields", []));
     const opened = new Set(recall("opened", []));
     const texts = new Map();
+    const NO_ANSWER = "The server did not answer. Try again.";
     const DRAFT = ["model", "prompt", "toml", "name"];
     const keyOf = input => input.dataset.field + (input.type === "checkbox" ? ` ${input.value}` : "");
     const typed = field => fields.get(field) ?? "";
@@ -103,6 +104,11 @@ window.aotpress = (() => {
             document.getElementById("checking").hidden = true;
             if (verdict.matches(".good")) return set(...DRAFT.map(field => [field, ""]));
         }
+        // Gradio has no event for a request that got no answer. It only shows its toast.
+        const checking = document.querySelector("#checking:not([hidden])");
+        if (checking && document.querySelector(".toast-body.error") && checking.textContent !== NO_ANSWER) {
+            checking.textContent = NO_ANSWER;
+        }
         all("[data-field]").forEach(restoreField);
         numberLines();
         const words = typed("filter").toLowerCase().split(/\s+/).filter(Boolean);
@@ -170,7 +176,8 @@ window.aotpress = (() => {
             placeNotice(button);
             dismissNotices();
             button.closest(".confirm")?.removeAttribute("open");
-            if (isSaving()) document.getElementById("checking").hidden = false;
+            const checking = document.getElementById("checking");
+            if (isSaving()) Object.assign(checking, { hidden: false, textContent: "Checking ..." });
             data.action === "edit" ? edit(data) : press(data.action);
         }
     }, true);
@@ -205,7 +212,6 @@ window.aotpress = (() => {
     return {
         choice,
         click: () => ({ ...choice(), data, draft: isSaving() ? draft() : {} }),
-        noAnswer: () =>
-            `<p class="notice flash bad" role="alert" data-nonce="${Date.now()}">The server did not answer. Try again.</p>`,
+        noAnswer: () => `<p class="notice flash bad" role="alert" data-nonce="${Date.now()}">${NO_ANSWER}</p>`,
     };
 })();
