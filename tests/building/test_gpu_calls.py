@@ -74,7 +74,7 @@ def test_a_free_account_finishes_three_calls_across_a_pause_and_a_restart(hub, s
         ask("/resume")
         finished = state("done")
     assert [each["status"] for each in finished["run"]] == ["published"], finished["log"]
-    compiled = re.findall(r"\] compile (\w+):", "\n".join(paused["log"] + finished["log"]))
+    compiled = re.findall(r"\] compile (\w+):", "\n".join(finished["log"]))  # from before the restart too
     assert compiled == ["PixArtAlphaTextProjection", "AdaLayerNormContinuous", "Linear"]
     first, second, third = (each.seconds for each in scheduler.calls if each.answer == "approved")
     assert first == third == 240 > second
