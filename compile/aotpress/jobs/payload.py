@@ -21,7 +21,7 @@ from .matrix import TORCH, Job
 LIBRARIES = (
     *("accelerate", "diffusers", "filelock", "ftfy", "huggingface_hub", "imageio", "imageio-ffmpeg"),
     *("packaging", "peft", "Pillow", "psutil", "pydantic", "rich", "scikit-image", "tomli-w"),
-    *("transformers", "typer"),
+    *("PyYAML", "transformers", "typer"),
 )
 """A Job gets the versions that are installed here, so that its package counts as up to date here."""
 
