@@ -22,6 +22,7 @@ from aotpress.environment import detect
 from aotpress.events import Log
 from aotpress.precision.attention.eight_bit import EightBit
 from aotpress.store import open_store
+from aotpress.ui.runs.results import ShownResult
 from aotpress.ui.runs.run import Item
 from aotpress.ui.web import views
 
@@ -51,9 +52,8 @@ def test_a_package_slower_than_eager_is_flagged_everywhere(tmp_path, monkeypatch
     folder = tmp_path / result.manifest.folder
     assert json.loads((folder / "manifest.json").read_text())["slower_than_eager"] is True
     assert "slower than eager" in (folder / "build.log").read_text()
-    shown = views.render(
-        "results", items=[Item("norm", result=result)], may_read=True, store=open_store(tmp_path)
-    )
+    results = [ShownResult(Item("norm", result=result), result.manifest)]
+    shown = views.render("results", results=results, store=open_store(tmp_path))
     assert "slower than eager" in shown
     nearly = result.manifest.graphs[0].model_copy(update={"eager_ms": 0.99, "compiled_ms": 1.0})
     assert not result.manifest.model_copy(update={"graphs": (nearly,)}).slower_than_eager
