@@ -117,6 +117,9 @@ class Signature(BaseModel):
             for path, spec in self.tensors.items()
         }
 
+    def input_shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+        return {path: shape for path, shape in self.shapes(sizes).items() if path in self.inputs}
+
     def elements(self, sizes: Mapping[str, int]) -> int:
         """Of all the inputs, when the axes have these sizes."""
         return sum(math.prod(shape) for path, shape in self.shapes(sizes).items() if path not in self.unread)

@@ -87,8 +87,12 @@ def _active_in(namespaces: Iterable[str | None], store: Store, package: str | No
             yield from listed(namespace, labels(store, package), only_active=True)
 
 
+def _account() -> dict[str, Any]:
+    return _whoami(constants.ENDPOINT, get_token(), time.time() // _ACCOUNT_SECONDS)
+
+
 @lru_cache(maxsize=1)
-def _account(*_: object) -> dict[str, Any]:
+def _whoami(*_: object) -> dict[str, Any]:
     """The Hub limits this question severely, so its answer is kept by the arguments."""
     with requests.on_rate_limit(None):
         return requests.call("check the token", HfApi(library_name="aotpress").whoami)
@@ -97,13 +101,13 @@ def _account(*_: object) -> dict[str, Any]:
 def token_owner() -> str | None:
     """Who pays for Jobs that name no namespace. None if the Hub does not say."""
     with suppress(StoreError):
-        return str(_account(constants.ENDPOINT, get_token(), time.time() // _ACCOUNT_SECONDS)["name"])
+        return str(_account()["name"])
     return None
 
 
 def _has_no_rights(namespace: str | None) -> bool:
     """Whether the Hub's description of the token explains a refusal. Otherwise that may be a fault."""
-    account = _account(constants.ENDPOINT, get_token(), time.time() // _ACCOUNT_SECONDS)
+    account = _account()
     name = (namespace or account["name"]).lower()
     roles = {each["name"].lower(): each.get("roleInOrg") for each in account.get("orgs") or ()}
     if name != account["name"].lower() and roles.get(name, "read") in ("read", "contributor"):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from ...environment import Environment
@@ -59,6 +60,19 @@ class GpuPass(Pass):
     @classmethod
     def applies(cls, context: PassContext) -> bool:
         return context.environment.device == "cuda"
+
+
+class LayoutPass(Pass):
+    """Its results may have other strides than eager's. It sets `_has_matched` once one has."""
+
+    uncounted = ("view",)
+    _has_matched = False
+
+    def on_view(self, x: Tensor, *shape: Any) -> Tensor | None:
+        """The model's code may count on a contiguous result."""
+        return (
+            x.reshape(*shape) if self._has_matched and shape and type(shape[0]) is not torch.dtype else None
+        )
 
 
 def same_sizes(shape: Sequence[int], other: Sequence[int]) -> bool:

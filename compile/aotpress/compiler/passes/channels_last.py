@@ -9,13 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import GpuPass
+from .base import GpuPass, LayoutPass
 
 
-class ChannelsLast(GpuPass):
+class ChannelsLast(GpuPass, LayoutPass):
     """Otherwise cuDNN transposes each input and result. Inductor avoids that at fixed sizes only."""
 
-    uncounted = ("view",)
     # Where Inductor cuts a long chain of elementwise operations, the second part is written channels first.
     inductor_options: ClassVar[Mapping[str, Any]] = {
         "force_pointwise_cat": True,
@@ -23,13 +22,6 @@ class ChannelsLast(GpuPass):
         "realize_opcount_threshold": 100,
         "realize_reads_threshold": 16,
     }
-    _has_matched = False
-
-    def on_view(self, x: Tensor, *shape: Any) -> Tensor | None:
-        """The model's code may count on a contiguous result."""
-        return (
-            x.reshape(*shape) if self._has_matched and shape and type(shape[0]) is not torch.dtype else None
-        )
 
     def on_conv2d(self, x: Tensor, weight: Tensor, *rest: Any) -> Tensor | None:
         return self._convolved(F.conv2d, x, weight, *rest)

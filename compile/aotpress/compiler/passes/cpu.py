@@ -4,32 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...precision.schemes import is_quantized
-from .base import Pass, PassContext, realized
+from .base import LayoutPass, PassContext, realized
 
 _MIN_CHANNELS = 64
 _MIN_ROWS = 256
 
 
-class _CpuPass(Pass):
-    uncounted: ClassVar[tuple[str, ...]] = ("view",)
-    _has_matched = False
-
+class _CpuPass(LayoutPass):
     @classmethod
     def applies(cls, context: PassContext) -> bool:
         return context.environment.device == "cpu"
-
-    def on_view(self, x: Tensor, *shape: Any) -> Tensor | None:
-        """The model's code may count on a contiguous result."""
-        return (
-            x.reshape(*shape) if self._has_matched and shape and type(shape[0]) is not torch.dtype else None
-        )
 
 
 class ConcatChannelsLast(_CpuPass):

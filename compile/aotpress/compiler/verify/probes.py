@@ -83,10 +83,7 @@ def probes(graph: CompiledGraph, records: Sequence[CapturedCall]) -> Iterator[Pr
     for sizes, is_required in _corners(graph):
         if (is_required or unverified & set(sizes.items())) and signature.covers(sizes):
             unverified -= set(sizes.items())
-            shapes = {
-                path: shape for path, shape in signature.shapes(sizes).items() if path in signature.inputs
-            }
-            probe = Probe(label(last, "resized", sizes), last, shapes=shapes)
+            probe = Probe(label(last, "resized", sizes), last, shapes=signature.input_shapes(sizes))
             is_a_batch = signature.per_sample and sizes[signature.per_sample] > 1
             yield (
                 _changed(probe, partial(independent_samples, dims=signature.sample_dims()))

@@ -22,8 +22,7 @@ def by_size(graph: CompiledGraph, record: CapturedCall) -> list[tuple[int, float
     """`record`'s module is patched. An auxiliary one is left out, since each of its calls takes long."""
     signature, module, found = graph.signature, record.module, {}
     for sizes in () if graph.auxiliary else _sizes(graph, record):
-        shapes = {path: shape for path, shape in signature.shapes(sizes).items() if path in signature.inputs}
-        call = resized(record.call, shapes)
+        call = resized(record.call, signature.input_shapes(sizes))
         with suppress(GuardError):  # the gate has probed the ends alone
             found[signature.elements(sizes)] = [
                 _milliseconds(partial(call.run, each)) for each in (module.forward, partial(eager, module))
