@@ -10,6 +10,7 @@ from .errors import (
     GateError,
     GuardError,
     LoadError,
+    LoraError,
     SetupError,
     StoreError,
     needing_extra,
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from .api.publish import from_config, publish
     from .building.workflow import Result
     from .guided.sampler import GuidedSampler
+    from .lora.files import Lora, prepare_lora
+    from .lora.switching import set_loras
+    from .serving.checkpoint import from_quantized
     from .serving.estimate.request import RequestEstimate, estimate
     from .serving.load.loader import load, report, unload
     from .serving.report import Report
@@ -33,6 +37,8 @@ __all__ = [
     "GuardError",
     "GuidedSampler",
     "LoadError",
+    "Lora",
+    "LoraError",
     "Report",
     "RequestEstimate",
     "Result",
@@ -41,10 +47,13 @@ __all__ = [
     "__version__",
     "estimate",
     "from_config",
+    "from_quantized",
     "load",
     "optimize_pipeline_",
+    "prepare_lora",
     "publish",
     "report",
+    "set_loras",
     "unload",
 ]
 
@@ -56,6 +65,10 @@ _LAZY = {
     "RequestEstimate": ".serving.estimate.request",
     "load": ".serving.load.loader",
     "unload": ".serving.load.loader",
+    "Lora": ".lora.files",
+    "prepare_lora": ".lora.files",
+    "set_loras": ".lora.switching",
+    "from_quantized": ".serving.checkpoint",
     "Result": ".building.workflow",
     "publish": ".api.publish",
     "from_config": ".api.publish",

@@ -30,10 +30,6 @@ class Environment(BaseModel):
         return "cuda" if self.cuda else "cpu"
 
     @property
-    def can_import_torchao(self) -> bool:
-        return tuple(map(int, re.findall(r"\d+", self.torch)[:2])) >= (2, 10)
-
-    @property
     def capability(self) -> int:
         """Like 90 for sm90, and 0 for a CPU."""
         return int(self.architecture[2:]) if self.cuda else 0

@@ -77,6 +77,10 @@ class LoadError(Error):
     """`load(strict=True)` could not patch the model."""
 
 
+class LoraError(Error):
+    """A LoRA cannot be read, or does not fit the model."""
+
+
 class GuardError(Error):
     """A call cannot run compiled. It reaches the caller only under `load(strict=True)`."""
 

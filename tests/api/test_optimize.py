@@ -176,6 +176,6 @@ def test_float8_quantises_in_place_and_runs_compiled():
     model, call = toys.stack(dtype=torch.bfloat16), toys.inputs(tokens=32, dtype=torch.bfloat16)
     expected = model(*call)
     aotpress.optimize_pipeline_(model, *call, enable_float8=True, fail_silently=False)
-    assert type(model.blocks[0].up.weight).__name__ == "Float8Tensor"
+    assert model.blocks[0].up.weight.scheme.label == "FP8"
     assert (model(*call) - expected).norm() < 0.05 * expected.norm()
     assert report(model.blocks[0]).compiled_calls == 3

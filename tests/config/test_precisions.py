@@ -114,7 +114,7 @@ def test_a_loader_refuses_a_lossy_option_that_it_does_not_know(toy_package):
     assert "no lossy option named 'step_cache'. Upgrade aotpress" in report.reasons[0]
 
 
-def test_the_limits_of_one_gpu_do_not_bind_another():
-    flux, qwen = read_config("flux-dev-fast"), read_config("qwen-image-fp8")
-    assert [flux.on(each).axes["text_tokens"].range for each in ("sm90", "sm120")] == [(64, 512), (16, 512)]
-    assert ["targets.txt_mlp" in qwen.on(each).quantize for each in ("sm90", "sm120")] == [True, False]
+def test_fast_has_the_whole_pipeline_in_8_bits_and_fp8_leaves_the_rest_alone():
+    paths = ("targets.norm1", "text_encoder_2")
+    rules = [list(map(read_config(f"flux-dev-{each}").quantize.get, paths)) for each in ("fp8", "fast")]
+    assert rules == [["none", None], ["int8", "int8"]]

@@ -90,7 +90,7 @@ def live_build_key(
 ) -> BuildKey:
     """With no config file to hash, an outline of the model and its calls stands in for one."""
     libraries = {type(each).__module__.partition(".")[0] for each in targets}
-    libraries = libraries & {"diffusers", "transformers"} | ({"torchao"} if config.quantize else set())
+    libraries = libraries & {"diffusers", "transformers"}
     return BuildKey(
         name=config.name,
         config_hash=digest([config.settings(), outline]),

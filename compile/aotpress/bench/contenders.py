@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,8 @@ POPULAR_FLAGS = {
     "triton.cudagraphs": True,
 }
 """What most Spaces copy."""
+_GROUPS = "blocks.json"
+"""For each graph of `spaces`, the paths of its blocks."""
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -116,7 +119,9 @@ class Spaces(Eager):
     def build(self, setup: Setup) -> None:
         import spaces
 
-        for index, group in enumerate(self._groups(setup)):
+        groups = self._groups(setup)
+        (setup.folder / _GROUPS).write_text(json.dumps([list(group.paths) for group in groups]))
+        for index, group in enumerate(groups):
             module = next(iter(group.first.values())).module
             args, kwargs = tree_map_only(torch.Tensor, torch.clone, first_call(module, setup.step))
             call = Call.bind(inspect.signature(module.forward), args, kwargs)
@@ -134,8 +139,8 @@ class Spaces(Eager):
     def attach(self, setup: Setup) -> None:
         import spaces
 
-        for index, group in enumerate(self._groups(setup)):
-            blocks = nn.ModuleList(setup.targets[path] for path in group.paths)
+        for index, paths in enumerate(json.loads((setup.folder / _GROUPS).read_text())):
+            blocks = nn.ModuleList(setup.targets[path] for path in paths)
             spaces.aoti_load_from_package_dir(blocks, setup.folder / str(index))
             if not all("forward" in vars(block) for block in blocks):
                 raise BuildError("`spaces` patched nothing.")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..lora.layers import base_of, lora_slots
 from ..lora.random import add_random_loras
+from ..precision.linear import LINEARS
 
 _STRENGTH = 0.05
 
@@ -26,7 +27,7 @@ class RandomLora:
                 chosen.add(layer)
 
         with ExitStack() as hooks:
-            for layer in (each for target in targets for each in target.modules() if type(each) is nn.Linear):
+            for layer in (each for target in targets for each in target.modules() if type(each) in LINEARS):
                 hooks.enter_context(layer.register_forward_pre_hook(note))
             step()
         self._denoiser = denoiser

@@ -17,7 +17,7 @@ from ..core.calls.call import Call
 from ..core.calls.outputs import split_output
 from ..core.modules.components import components
 from ..core.timing import milliseconds
-from ..precision.schemes import is_quantized
+from ..precision.schemes import is_torchaos
 from ..serving.guard.candidate import Candidate
 from ..serving.guard.guard import Guard, bare_guard
 from ..serving.runtime import Binary, CompiledFunction
@@ -110,7 +110,7 @@ class _Replayed:
 
 
 def _stored(module: nn.Module) -> Iterator[Tensor]:
-    """Its parameters, and for a quantised one the plain tensors inside it."""
-    for weight in module.parameters():
-        inner = vars(weight).values() if is_quantized(weight) else [weight]
+    """Its parameters and buffers, and for one of torchao's the plain tensors inside it."""
+    for weight in (*module.parameters(), *module.buffers()):
+        inner = vars(weight).values() if is_torchaos(weight) else [weight]
         yield from (each for each in inner if isinstance(each, Tensor))

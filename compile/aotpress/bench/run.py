@@ -44,6 +44,7 @@ from .fresh import in_a_fresh_process
 from .lora import RandomLora
 from .request import time_requests
 from .step import denoising_step
+from .torchao_weights import torchao_weights
 
 _PATCHES = (*PATCHED, "_compiled_call_impl")
 """What contenders set on a block."""
@@ -166,7 +167,9 @@ class Benchmark:
         self._expected = self.step()
         self._states: dict[str, _ContenderState] = {}
         self._originals: Originals = {}
-        self._quantized: dict[str, Originals] = {}
+        self._quantized: dict[tuple[str, bool], Originals] = {}
+        self.folders: dict[str, Path] = {}
+        """What each contender has built."""
         self.starts: dict[str, tuple[Config, Location | None]] = {}
         """For the contenders that are also timed in a fresh process, the config and the store."""
         self.switch("")
@@ -253,7 +256,7 @@ class Benchmark:
     def _prepare(self, name: str, state: _ContenderState) -> None:
         contender, config = CONTENDERS[split_name(name)[0]], config_for(name, self._config)
         config.plan.require_support(detect())
-        state.weights, is_ours = self._weights(config), name.startswith("aotpress")
+        is_ours = name.startswith("aotpress")
         plan = config.plan if is_ours else PrecisionPlan(quantization=config.quantize)
         state.result.precision = plan.label or self._config.dtype
         published = (
@@ -265,6 +268,7 @@ class Benchmark:
             self._put(state.components)
         else:
             config = config.model_copy(update={"auxiliary": ()})
+        state.weights = self._weights(config, is_peer=name.startswith(("spaces", "torch.compile")))
         # The count of blocks changes no graph, so a cut-down model's builds serve the whole one.
         build_key = config.model_copy(update={"random": {}}).build_key()
         key = digest([build_key.model_dump(), detect().variant])[:8]
@@ -294,7 +298,7 @@ class Benchmark:
                 contender.warm_up(setup, self._request())
         if not clock.exists():
             clock.write_text(str(first if name.startswith("torch.compile") else built))
-        state.result.first_call_seconds = first
+        state.result.first_call_seconds, self.folders[name] = first, setup.folder
         if (is_ours or name == "eager") and not (self._lora or self._request):
             self.starts[name] = config, (source or setup.folder) if is_ours else None
         state.result.build_seconds = (
@@ -312,14 +316,21 @@ class Benchmark:
             name: nn.Module.to(deepcopy(self._components[name]), dtype_of(name, config)) for name in names
         }
 
-    def _weights(self, config: Config) -> Originals:
-        """Contenders of one precision share their weights."""
-        key = digest(config.quantize)
-        if key not in self._quantized:
-            with quantized(self._workload.model, config.on(detect().architecture), restore=True) as found:
-                self._originals |= found.originals
-                self._quantized[key] = {layer: layer.weight for layer in found.originals}
-        return self._quantized[key]
+    def _weights(self, config: Config, is_peer: bool) -> Originals:
+        """Contenders of one precision share them, apart from those in their own components."""
+        model, shared = (
+            self._workload.model,
+            self._quantized.setdefault((digest(config.quantize), is_peer), {}),
+        )
+        before = swap(shared)
+        if is_peer:
+            shared |= torchao_weights(model, config)
+        else:
+            with quantized(model, config, restore=True) as found:
+                shared |= {layer: layer.weight for layer in found.originals}
+        swap(before)
+        self._originals |= {layer: layer.weight for layer in shared}
+        return dict(shared)
 
     def _guard_microseconds(self) -> float | None:
         path, module = next(iter(self._targets.items()))

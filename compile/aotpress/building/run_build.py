@@ -27,7 +27,7 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
     began, call = time.perf_counter(), request.call
     progress = ProgressTracker(call.seconds, call.progress_file, call.compiles_only)
     log.info(f"building {environment.variant} on {environment.hardware}")
-    built = _for_the_format(config.on(environment.architecture), build_key, log)
+    built = _for_the_format(config, build_key, log)
     with open_compiler(
         config, build_key, environment, folder, request.cache, progress, log, request.weight_bytes
     ) as compiler:

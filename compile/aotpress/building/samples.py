@@ -37,7 +37,7 @@ def compared_samples(
         compiled = workload.sample()
     may_run_eager = package.failures or package.splits
     if (report.eager_calls and not may_run_eager) or not (report.compiled_calls or package.failures):
-        reason = next(iter(report.reasons), "no target was called")
+        reason = next(iter(report.reasons), "no target was called").rstrip(".")
         raise GateError(
             f"The sample did not run compiled: {reason}. Raise `capture_steps`, so that capture sees it."
         )

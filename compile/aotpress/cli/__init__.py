@@ -118,6 +118,24 @@ def init(
     say(f"Read it, and then run: aotpress build {file}")
 
 
+@app.command()
+def quantize(
+    name: Annotated[str, typer.Argument(metavar="NAME|FILE.toml", show_default=False)],
+    to: Annotated[str, typer.Option(metavar="DEST", help="A new folder or model repo.", show_default=False)],
+    public: Annotated[
+        bool, typer.Option("--public", help="Only where the model's licence allows it.")
+    ] = False,
+    random_weights: RandomWeights = False,
+) -> None:
+    """Write the config's pipeline with its weights quantised, for `aotpress.from_quantized`."""
+    (config,) = read_configs([name], random_weights)
+    from ..building.checkpoint import write_checkpoint  # takes seconds
+
+    with redirect_stdout(sys.stderr):
+        location = write_checkpoint(config, to, public, Log(config.name, show))
+    print(location)
+
+
 @app.command("bench")
 def bench_configs(
     names: Names = None,
@@ -139,7 +157,11 @@ def bench_configs(
     request: Annotated[
         bool, typer.Option("--request", help="Also time a whole call of the pipeline, by part.")
     ] = False,
-    steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="Of that call. By default 4.")] = None,
+    zerogpu: Annotated[
+        bool,
+        typer.Option("--zerogpu", help="Time a Space instead: its start, and cold, warm and LoRA requests."),
+    ] = False,
+    steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="Of a request. By default 4.")] = None,
     random_weights: RandomWeights = False,
     as_json: AsJson = False,
 ) -> None:
@@ -147,10 +169,11 @@ def bench_configs(
     if not names:
         raise ConfigError("Name the configs to time. `aotpress list` shows them.")
     configs = read_configs(names, random_weights)
-    from ..bench import DEFAULT, NAMES, bench
+    from ..bench import DEFAULT, NAMES, ON_ZEROGPU, bench, bench_on_zerogpu
 
-    steps = steps or (4 if request else None)
-    chosen = split_list(contenders) or DEFAULT
+    steps = steps or (4 if request or zerogpu else None)
+    run: Any = bench_on_zerogpu if zerogpu else bench
+    chosen = split_list(contenders) or (ON_ZEROGPU if zerogpu else DEFAULT)
     for name in chosen:
         if name not in NAMES:
             raise ConfigError(f"There is no contender named {name!r}. {suggestion(name, NAMES)}")
@@ -159,7 +182,7 @@ def bench_configs(
         log = Log(config.name, show)
         try:
             with redirect_stdout(sys.stderr):
-                rows += map(asdict, bench(config, chosen, to, keep and keep.absolute(), log, lora, steps))
+                rows += map(asdict, run(config, chosen, to, keep and keep.absolute(), log, lora, steps))
         except Exception as error:  # noqa: BLE001  One config's failure must not stop the others.
             rows.append({"name": config.name, "status": "failed", "error": log.failure(error)})
     print_rows(

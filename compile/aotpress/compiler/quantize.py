@@ -14,7 +14,7 @@ from ..core.modules.components import named_modules
 from ..errors import ConfigError
 from ..paths import with_wildcards
 from ..precision.apply import Originals, quantize, require_weights, scheme_of, swap
-from ..precision.schemes import NONE, Rules
+from ..precision.schemes import NONE, Rules, is_quantized
 from .capture.targets import find, targets_of
 
 
@@ -34,7 +34,7 @@ def quantized(model: Any, config: Config, restore: bool) -> Iterator[Quantized]:
     keep = set(modules.values()) if restore else _one_of_each_layout(targets, rules)
     originals = quantize(modules, rules, keep)
     try:
-        if rules and not any(type(weight) is not nn.Parameter for weight in _weights(modules)):
+        if rules and not any(map(is_quantized, _weights(modules))):
             limits = (f"{each.label} takes {each.layers}." for each in config.plan.schemes)
             raise ConfigError(f"`quantize` changes no layer. {' '.join(limits) or 'Name a scheme in it.'}")
         yield Quantized(rules, originals)

@@ -266,17 +266,6 @@ class Gpu(_Table):
     """What a build needs at its peak, beyond the size of the loaded model."""
 
 
-class _AxisRange(_Table):
-    range: _Range
-
-
-class Architecture(_Table):
-    """Exceptions for one kind of GPU, whose kernels have limits that others do not."""
-
-    quantize: Annotated[dict[str, _Scheme], BeforeValidator(lambda value: flat(value))] = {}
-    axes: dict[str, _AxisRange] = {}
-
-
 class Config(_ModelTable):
     """Without a `model` or a `setup`, the weights are random."""
 
@@ -310,7 +299,6 @@ class Config(_ModelTable):
     """Calls of the pipeline. The first is also the sample, and the size that kernels are tuned for."""
     capture_steps: PositiveInt = 2
     axes: dict[Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]*$")], Axis] = {}
-    architectures: dict[Annotated[str, StringConstraints(pattern=r"^sm\d+$")], Architecture] = {}
     lora: bool | None = None
     """Whether the package serves unfused LoRAs. By default it does for a denoiser that can load them."""
     gate: Gate = Gate()
@@ -399,15 +387,6 @@ class Config(_ModelTable):
             raise ValueError("`downloads` and `requirements` are for a `setup`. Add one, or remove them.")
         return self
 
-    def on(self, architecture: str) -> Config:
-        """With its exceptions for that hardware. One for an axis that has been removed is dropped."""
-        exceptions = self.architectures.get(architecture, Architecture())
-        axes = {
-            name: axis.model_copy(update=dict(exceptions.axes.get(name, ())))
-            for name, axis in self.axes.items()
-        }
-        return self.model_copy(update={"axes": axes, "quantize": self.quantize | exceptions.quantize})
-
     @property
     def text(self) -> str:
         """The file as its author wrote it."""
@@ -489,7 +468,7 @@ class Config(_ModelTable):
             weights=self.weights,
             max_autotune=max_autotune,
             stock_format=stock,
-            libraries=library_versions(["diffusers", "transformers", *["torchao"] * bool(self.quantize)]),
+            libraries=library_versions(["diffusers", "transformers"]),
         )
 
 

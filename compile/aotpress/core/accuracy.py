@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ..errors import GateError
 from ..format.graph import Check
 from ..precision import schemes
+from ..precision.rounding import rounded_activations
 from . import aliasing
 from .calls.call import DEVICES, Call, autocast
 from .calls.outputs import split_output
@@ -61,7 +62,7 @@ def compare(
     with torch.no_grad(), without_tf32():
         # First, since it takes the most memory.
         precise = in_float32(module, call) if _is_in_half(module, call) else {}
-        with rounding():
+        with rounding(), rounded_activations(module):
             layout, eager = split_output((theirs := call.mapped(torch.clone)).run(original_forward(module)))
         actual_layout, actual = split_output((ours := call.mapped(torch.clone)).run(compiled))
         if actual_layout != layout:

@@ -10,6 +10,9 @@ from urllib.parse import unquote
 from huggingface_hub import constants
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from ..errors import ConfigError
+from ..events import redact
+
 _SITE = re.compile(r"^(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)")
 # `parse_hf_uri` reads most of these, but the versions of huggingface_hub that many Spaces pin do not have it.
 _LOCATION = re.compile(
@@ -57,3 +60,12 @@ def folder_cure(location: object) -> str:
 def requirement_for(space: str) -> str:
     """What installs the aotpress that a Space runs."""
     return f"aotpress @ git+{constants.ENDPOINT}/spaces/{space}"
+
+
+def model_repo(text: str) -> Repo:
+    if (repo := parse_repo(text)) is None or repo.kind not in (None, "model"):
+        raise ConfigError(
+            f"{redact(text)!r} is neither a model repo nor a folder",
+            "Write a repo as owner/name, and start a folder with ./ or /.",
+        )
+    return repo

@@ -67,7 +67,6 @@ class Payload:
     def command(self, job: Job, destination: str, flags: Sequence[str]) -> list[str]:
         names = [
             *LIBRARIES,
-            *["torchao"] * bool(job.config.quantize),
             *["spaces"] * job.build_key.stock_format,
         ]
         own = {canonicalize_name(Requirement(each).name) for each in job.config.requirements}

@@ -1,1 +1,1 @@
-"""LoRAs: peft's layers, and their matrices as inputs of a graph."""
+"""LoRAs: peft's layers and the hooks of `set_loras`, and their matrices as inputs of a graph."""

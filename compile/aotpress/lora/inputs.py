@@ -5,19 +5,25 @@ Nothing of a LoRA is kept between calls, so it may be replaced, or overwritten i
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from operator import getitem
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import GuardError
+from ..precision.linear import LINEARS
 from ..tracing.reads import steps as reads
 from ..tracing.reads.snapshot import Snapshot
 from ..tracing.trace import Trace
-from .layers import MAX_RANK, RANK_STEP, LoraInputs, base_of
-from .peft_layers import FUSE, Adapter, is_intercepted, layer_class
+from .layers import HOOK, MAX_RANK, RANK_STEP, LoraInputs, base_of
+from .peft_layers import FUSE, is_intercepted, layer_class
+
+Adapters = dict[nn.Linear, Sequence[Any]]
+"""For each layer, its `Adapter`s."""
 
 
 class LinearLayers:
@@ -28,33 +34,52 @@ class LinearLayers:
         self._snapshot = snapshot
         self._called: list[nn.Linear] = [snapshot.values[each.read] for each in trace.layer_calls]
         self._is_as_built = [each.position for each in trace.layer_calls] == list(expected)
+        # The hooks of the module itself run around its graph.
+        inner = dict.fromkeys(each for each in snapshot.values[1:] if type(each) in LINEARS)
+        inner.pop(snapshot.values[0], None)
+        self._hooks: list[tuple[nn.Linear, Any]] = [(layer, layer._forward_hooks) for layer in inner]
+        self._replaced_forwards = {layer for layer in inner if "forward" in vars(layer)}
 
-    def adapters(self) -> dict[nn.Linear, list[Adapter]]:
+    def adapters(self, device: torch.device | None = None) -> Adapters:
         """For the layers that have active ones. Raises GuardError if a graph cannot stand for them."""
         places = self._snapshot.layers
         wrappers = {layer: held for mapping, key, layer in places if (held := mapping[key]) is not layer}
-        if not wrappers:
-            return {}
+        found = {layer: hook.on(device) for layer, hooks in self._hooks if (hook := hooks.get(HOOK))}
+        if not (wrappers or found):
+            return found
         if self._trace.inspects_layers:
             raise GuardError(
                 "it has a LoRA, and its code does more with a linear layer than to call it", FUSE
             )
         is_consistent = all(mapping[key] is wrappers.get(layer, layer) for mapping, key, layer in places)
         classes = {cls: layer_class(cls) for cls in set(map(type, wrappers.values()))}
-        found = {}
         for layer, wrapper in wrappers.items():
             try:
                 if adapters := classes[type(wrapper)].adapters(wrapper):
                     if is_intercepted(layer) or layer in self._held_elsewhere or not is_consistent:
                         raise GuardError("has a LoRA, and also a hook or a second name")
-                    found[layer] = adapters
+                    found[layer] = [*found.get(layer, ()), *adapters]
             except GuardError as error:
                 raise GuardError(f"`{self._path(layer)}` {error.cause}", error.cure or FUSE) from None
-        if found and not self._is_as_built:
+        if found and not (self._is_as_built and self._replaced_forwards.isdisjoint(found)):
             raise GuardError("it has a LoRA, and calls its linear layers otherwise than in the build", FUSE)
         return found
 
-    def inputs(self, adapters: dict[nn.Linear, list[Adapter]], device: torch.device) -> list[Tensor]:
+    def with_biases(self, adapters: Adapters, weights: list[Tensor]) -> list[Tensor]:
+        """The graph's weights, where a layer's bias also has those of its adapters."""
+        sums: dict[int, Tensor] = {}
+        for layer, some in adapters.items():
+            if not (biased := [each for each in some if each.bias is not None]):
+                continue
+            if layer not in self._with_own_bias or any(
+                each.bias.shape != layer.bias.shape for each in biased
+            ):
+                raise GuardError(f"`{self._path(layer)}` has a LoRA with a bias, and none of its own", FUSE)
+            total = sum((each.bias.float() * each.scale for each in biased), layer.bias)
+            sums[id(layer.bias)] = total.to(layer.bias.dtype)
+        return [sums.get(id(each), each) for each in weights] if sums else weights
+
+    def inputs(self, adapters: Adapters, device: torch.device) -> list[Tensor]:
         is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
         def filled(size: int, value: float, dtype: torch.dtype) -> Tensor:
@@ -72,7 +97,7 @@ class LinearLayers:
         def joined(layer: nn.Linear) -> LoraInputs:
             (outputs, inputs), dtype = self._layouts[layer]
             parts, total = [], 0
-            for down, up, scale in adapters.get(layer, ()):
+            for down, up, scale, _ in adapters.get(layer, ()):
                 total += (rank := down.shape[0])
                 shapes = (down.shape, up.shape) == ((rank, inputs), (outputs, rank))
                 if not (shapes and down.device == up.device == device):
@@ -103,6 +128,12 @@ class LinearLayers:
         return {layer: (layer.weight.shape, layer.weight.dtype) for layer in self._called}
 
     @cached_property
+    def _with_own_bias(self) -> set[nn.Linear]:
+        """Those whose bias nothing else uses."""
+        uses = Counter(id(self._snapshot.values[read]) for read in self._trace.uses)
+        return {layer for layer, calls in Counter(self._called).items() if uses[id(layer.bias)] == calls}
+
+    @cached_property
     def _widest(self) -> int:
         return max(max(shape) for shape, _ in self._layouts.values())
 
@@ -116,7 +147,7 @@ class LinearLayers:
                 step.getter is getitem and isinstance(values[steps[step.owner].owner], dict)
             )
 
-        layers = ((step, each) for step, each in zip(steps, values, strict=True) if type(each) is nn.Linear)
+        layers = ((step, each) for step, each in zip(steps, values, strict=True) if type(each) in LINEARS)
         return {layer for step, layer in layers if not is_in_a_mapping(step)}
 
     def _path(self, layer: nn.Linear) -> str:

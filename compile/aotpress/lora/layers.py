@@ -1,7 +1,8 @@
-"""peft's LoRA layers. Traces look through them, and a graph takes their matrices as inputs."""
+"""peft's LoRA layers, and the hooks of `set_loras`. Traces look through both."""
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -12,11 +13,25 @@ from torch import Tensor, nn
 from torch.overrides import wrap_torch_function
 
 from ..core.modules.bindings import Slot
+from ..precision.linear import LINEARS
 
 RANK_STEP = 8
 """A graph gets ranks that are multiples of this, which keeps their rows aligned."""
 MAX_RANK = 1024
 """Summed over the active adapters of one layer."""
+HOOK = "aotpress.lora"
+"""The key of a `LoraHook` among the forward hooks of a linear layer."""
+
+
+class Adapter(NamedTuple):
+    """It adds `up(down(x)) * scale` to a layer's result."""
+
+    down: Tensor
+    up: Tensor
+    scale: float | Tensor
+    """A tensor once the model is prepared for hot-swapping."""
+    bias: Tensor | None = None
+    """That of `up`."""
 
 
 class LoraInputs(NamedTuple):
@@ -38,9 +53,14 @@ def add_lora(result: Tensor, x: Tensor, down: Tensor, up: Tensor, scales: Tensor
 def base_of(value: Any) -> Any:
     """For a LoRA around an `nn.Linear`, that layer. Anything else is returned as it is."""
     cls: Any = type(value)
-    if _is_lora_class(cls) and type(base := value._modules.get("base_layer")) is nn.Linear:
+    if _is_lora_class(cls) and type(base := value._modules.get("base_layer")) in LINEARS:
         return base
     return value
+
+
+def is_lora_hook(hooks: Any) -> bool:
+    """Whether these are a linear layer's forward hooks, and hold nothing but its LoRAs."""
+    return type(hooks) is OrderedDict and len(hooks) == 1 and HOOK in hooks
 
 
 def lora_slots(module: nn.Module) -> list[Slot]:
@@ -54,19 +74,21 @@ def lora_slots(module: nn.Module) -> list[Slot]:
 
 
 def without_lora(module: nn.Module) -> nn.Module:
-    """`module`, or a copy of it if it has LoRA layers, since other threads may be using those."""
-    return copied(module) if lora_slots(module) else module
+    """`module`, or a copy of it if it has LoRAs, since other threads may be using those."""
+    return copied(module) if lora_slots(module) or _hooked(module) else module
 
 
 def copied(module: nn.Module) -> nn.Module:
-    """Without its LoRA layers. The copy shares all with `module` but the modules that have children."""
+    """Without its LoRAs. The copy shares all with `module` but the modules that have children or a LoRA."""
     copies: dict[nn.Module, nn.Module] = {}
 
     def copy(each: Any) -> Any:
-        if each is not None and each._modules and each not in copies:
+        if each is not None and (each._modules or is_lora_hook(each._forward_hooks)) and each not in copies:
             copies[each] = twin = object.__new__(type(each))
             children = {name: copy(base_of(child)) for name, child in each._modules.items()}
             vars(twin).update(vars(each), _modules=type(each._modules)(children))
+            if is_lora_hook(each._forward_hooks):
+                twin._forward_hooks = OrderedDict()
         return copies.get(each, each)
 
     twin: nn.Module = copy(module)
@@ -77,13 +99,22 @@ def copied(module: nn.Module) -> nn.Module:
 def lora_removed(*modules: nn.Module) -> Iterator[None]:
     """In place, for a while."""
     layers = [(slot, slot.container[slot.key]) for module in modules for slot in lora_slots(module)]
+    hooks = {each: each._forward_hooks[HOOK] for module in modules for each in _hooked(module)}
     try:
         for (children, name), layer in layers:
             children[name] = base_of(layer)
+        for each in hooks:
+            each._forward_hooks.clear()
         yield
     finally:
         for (children, name), layer in layers:
             children[name] = layer
+        for each, hook in hooks.items():
+            each._forward_hooks[HOOK] = hook
+
+
+def _hooked(module: nn.Module) -> list[Any]:
+    return [each for each in module.modules() if is_lora_hook(each._forward_hooks)]
 
 
 @lru_cache(maxsize=1024)

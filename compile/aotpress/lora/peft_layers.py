@@ -10,7 +10,7 @@ import inspect
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,13 +23,7 @@ from ..tracing.cache import tracing_lock
 from ..tracing.reads import steps as reads
 from ..tracing.reads.snapshot import Snapshot
 from ..tracing.trace import Subject, Trace, trace
-
-
-class Adapter(NamedTuple):
-    down: Tensor
-    up: Tensor
-    scale: float | Tensor
-    """A tensor once the model is prepared for hot-swapping."""
+from .layers import Adapter, is_lora_hook
 
 
 @dataclass(frozen=True)
@@ -86,7 +80,8 @@ def prepare() -> None:
 
 def is_intercepted(module: nn.Module) -> bool:
     state = module.__dict__
-    return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state)
+    has_hooks = state["_forward_hooks"] and not is_lora_hook(state["_forward_hooks"])
+    return bool(has_hooks or state["_forward_pre_hooks"] or "forward" in state)
 
 
 def _is_zero(scale: float | Tensor) -> bool:
@@ -114,19 +109,21 @@ def _adapter(state: dict[str, Any], name: str) -> Adapter:
         or (scale.ndim == 0 if isinstance(scale, Tensor) else isinstance(scale, int | float))
     ):
         raise GuardError(f"has the adapter {name!r}, whose scale is no plain LoRA's")
-    return Adapter(_matrix(down, name), _matrix(up, name), scale)
+    if _tensor(down, "bias", name) is not None:
+        raise GuardError(f"has the adapter {name!r}, which has a bias on its input and is no plain LoRA")
+    return Adapter(
+        _tensor(down, "weight", name), _tensor(up, "weight", name), scale, _tensor(up, "bias", name)
+    )
 
 
-def _matrix(layer: Any, name: str) -> Tensor:
+def _tensor(layer: Any, attribute: str, name: str) -> Any:
     if type(layer) is not nn.Linear or is_intercepted(layer):
         raise GuardError(f"has the adapter {name!r}, whose layers have hooks or are no plain LoRA's")
     state = layer.__dict__
-    if state["_parameters"].get("bias", state.get("bias")) is not None:
-        raise GuardError(f"has the adapter {name!r}, which has a bias and is no plain LoRA")
-    matrix: Tensor = state["weight"] if "weight" in state else state["_parameters"]["weight"]
-    if not is_plain(matrix):
+    tensor = state[attribute] if attribute in state else state["_parameters"].get(attribute)
+    if tensor is not None and not is_plain(tensor):
         raise GuardError(f"has the adapter {name!r}, whose matrices are no plain LoRA's")
-    return matrix
+    return tensor
 
 
 def _examined(cls: type) -> LayerClass:
@@ -162,7 +159,7 @@ def _specimen(cls: type, changes: dict[str, Any]) -> nn.Module:
     nn.Module.__init__(layer)
     layer.base_layer = linear(3, 5, bias=True)
     layer.lora_A = nn.ModuleDict({name: linear(3, rank) for name, rank in ranks.items()})
-    layer.lora_B = nn.ModuleDict({name: linear(rank, 5) for name, rank in ranks.items()})
+    layer.lora_B = nn.ModuleDict({name: linear(rank, 5, bias=name == "b") for name, rank in ranks.items()})
     layer.lora_dropout = nn.ModuleDict({name: nn.Dropout().eval() for name in ranks})
     vars(layer).update(
         scaling={name: rank / 16 for name, rank in ranks.items()},
@@ -185,8 +182,8 @@ class _Reference(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         linear = nn.functional.linear
         result = linear(x, *self.base)
-        for down, up, scale in self.adapters:
-            result = result + linear(linear(nn.functional.dropout(x, training=False), down), up) * scale
+        for down, up, scale, bias in self.adapters:
+            result = result + linear(linear(nn.functional.dropout(x, training=False), down), up, bias) * scale
         return result
 
 

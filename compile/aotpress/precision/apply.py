@@ -1,4 +1,4 @@
-"""Quantising a model's linear layers with torchao, by the rules that a config or a manifest gives."""
+"""Quantising a model's linear layers, by the rules that a config or a manifest gives."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import SetupError
 from ..paths import path_matches
+from .linear import set_weight
 from .offloading import held_elsewhere
 from .schemes import NONE, Rules, scheme
 
@@ -18,8 +19,8 @@ Originals = dict[nn.Linear, Tensor]
 def require_weights(modules: Mapping[str, nn.Module], rules: Rules) -> None:
     """That each layer to be quantised has its weight at hand, and keeps the one that it is given."""
     elsewhere = held_elsewhere(modules.values()) if rules else ()
-    for path, layer, _ in _covered(modules, rules):
-        if layer in elsewhere:
+    for path, layer in modules.items():
+        if layer in elsewhere and type(layer) is nn.Linear and scheme_of(path, rules) != NONE:
             raise SetupError(
                 f"`{path}` is offloaded or cast layer by layer, so its weight cannot be quantised. Use "
                 "`enable_model_cpu_offload`, or a package that is not quantised."
@@ -30,11 +31,10 @@ def quantize(modules: Mapping[str, nn.Module], rules: Rules, keep: Collection[nn
     """Quantise in place. Returns the former weights of the layers in `keep`; the others are freed."""
     originals: Originals = {}
     try:
-        for _, layer, name in _covered(modules, rules):
-            if (weight := scheme(name).quantize(layer.weight.detach())) is not None:
-                if layer in keep:
-                    originals[layer] = layer.weight
-                layer.weight = nn.Parameter(weight, requires_grad=False)
+        for _, layer, name in covered(modules, rules):
+            if layer in keep:
+                originals[layer] = layer.weight
+            set_weight(layer, scheme(name).quantized(layer.weight))
     except BaseException:
         swap(originals)
         raise
@@ -45,7 +45,7 @@ def swap(weights: Originals) -> Originals:
     """Give each layer another weight, and return the ones they had."""
     before = {layer: layer.weight for layer in weights}
     for layer, weight in weights.items():
-        layer.weight = weight
+        set_weight(layer, weight)
     return before
 
 
@@ -58,11 +58,12 @@ def unquantized(originals: Originals) -> Iterator[None]:
         swap(quantized)
 
 
-def _covered(modules: Mapping[str, nn.Module], rules: Rules) -> Iterator[tuple[str, nn.Linear, str]]:
-    """The layers that are not quantised yet, each with its path and its scheme."""
+def covered(modules: Mapping[str, nn.Module], rules: Rules) -> Iterator[tuple[str, nn.Linear, str]]:
+    """The layers that are still to be quantised, each with its path and its scheme."""
     for path, layer in modules.items():
         is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
-        if isinstance(layer, nn.Linear) and is_plain and (name := scheme_of(path, rules)) != NONE:
+        name = scheme_of(path, rules) if is_plain else NONE
+        if isinstance(layer, nn.Linear) and name != NONE and scheme(name).takes(layer.weight):
             yield path, layer, name
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
-
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from ..environment import Environment
@@ -50,12 +48,6 @@ class PrecisionPlan(BaseModel):
 
     def require_support(self, environment: Environment) -> None:
         """That this process can apply it. An attention backend needs nothing, since it is in the graphs."""
-        if self.quantization and not environment.can_import_torchao:
-            raise SetupError(
-                f"Quantisation needs torch 2.10 or newer, not {environment.torch}. Upgrade torch."
-            )
-        if self.quantization and find_spec("torchao") is None:
-            raise SetupError("Quantisation needs torchao. Install it: `pip install torchao`.")
         for name in set(self.quantization.values()) - {NONE, *SCHEMES}:
             raise SetupError(f"This aotpress has no quantisation scheme named {name!r}. Upgrade aotpress.")
         for name in self.lossy:

@@ -28,7 +28,7 @@ _functions: dict[tuple[int, str, torch.device], CompiledFunction] = {}
 _opening = process_lock()
 
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
-"""Otherwise each look at a quantised weight's shape or dtype runs torchao's Python."""
+"""Otherwise each look at a quantised weight's shape or dtype runs Python code."""
 
 
 class Binary:

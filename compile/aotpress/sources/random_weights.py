@@ -20,9 +20,14 @@ from torch import Tensor, nn
 from ..config import suggestion
 from ..core.locks import process_lock
 from ..errors import ConfigError
+from ..precision.emulation import is_emulating
 from .components import library_class
 
 BYTE_TOKENIZER = "ByteTokenizer"
+_MAX_DRAWN = 2**22
+"""A CPU draws on one core, which takes minutes for a whole model. So a larger weight repeats its values."""
+_PERIOD = 65521
+"""A prime, so that its rows differ."""
 _CONSTRUCTING = process_lock()
 """Empty weights and the default dtype hold for the whole process, and the page plans builds in threads."""
 
@@ -75,24 +80,25 @@ def random_module(construct: Callable[[], nn.Module], dtype: torch.dtype, device
     if not isinstance(module, transformers.PreTrainedModel) or dtype == torch.float16:
         precise |= set(getattr(module, "_keep_in_fp32_modules", None) or ())
 
-    state = {}
+    state, home = {}, "cpu" if is_emulating() else device  # a generator would reach the real CUDA
     for name, tensor in module.state_dict().items():
         wanted = torch.float32 if precise & set(name.split(".")) else dtype
-        value = _random(name, tensor.shape, device) if tensor.is_meta and device != "meta" else tensor
+        value = _random(name, tensor.shape, wanted, home) if tensor.is_meta and device != "meta" else tensor
         state[name] = value.to(wanted) if value.is_floating_point() else value
     module.load_state_dict(state, assign=True)
     return module.to(device).eval()
 
 
-def _random(name: str, shape: torch.Size, device: str) -> Tensor:
+def _random(name: str, shape: torch.Size, dtype: torch.dtype, device: str) -> Tensor:
     """Nothing starts at zero: a modulation weight that does would hide the branch that it scales."""
-    noise = torch.randn(
-        shape, device=device, generator=torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-    )
-    fan_in = math.prod(shape[1:])
-    if fan_in > 1:
-        return noise.mul_(fan_in**-0.5)
-    return noise.mul_(0.1).add_(name.endswith(("weight", "gamma")))
+    generator, count = torch.Generator(device).manual_seed(zlib.crc32(name.encode())), math.prod(shape)
+    is_repeated = device == "cpu" and count > _MAX_DRAWN
+    noise = torch.randn((_PERIOD,) if is_repeated else shape, device=device, generator=generator)
+    if (fan_in := math.prod(shape[1:])) > 1:
+        noise.mul_(fan_in**-0.5)
+    else:
+        noise.mul_(0.1).add_(name.endswith(("weight", "gamma")))
+    return noise.to(dtype).repeat(count // _PERIOD + 1).resize_(shape) if is_repeated else noise
 
 
 def _byte_tokenizer(special_tokens: list[str] | None = None, **settings: Any) -> Any:

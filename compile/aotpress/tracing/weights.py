@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core.dicts import DictCheck
 from ..core.modules.structure import Structure, slot_names
 from ..format.manifest import digest
-from ..precision.schemes import is_quantized
+from ..precision.schemes import is_quantized, is_torchaos
 from .reads import steps
 from .reads.snapshot import Snapshot
 
@@ -34,8 +34,10 @@ class Weights:
         material = {path: each for path, each in entries if not path.endswith(_IMMATERIAL)}
         self.layout = digest(material) if quantized else None
         """A digest of which weights are quantised, and how."""
-        code = [table for cls in set(map(type, self.quantized)) for table in _code_of(cls)]
-        self.has_torchaos_code = DictCheck(code, lambda: all(map(_is_torchaos, code)))
+        code = [
+            table for cls in set(map(type, filter(is_torchaos, self.quantized))) for table in _code_of(cls)
+        ]
+        self.has_torchaos_code = DictCheck(code, lambda: all(map(_is_unpatched, code)))
         """A graph computes what torchao does, and a program may have replaced that."""
 
     def is_unchanged(self) -> bool:
@@ -64,7 +66,7 @@ def _code_of(cls: Any) -> list[Mapping[Any, Any]]:
     return [*(gc.get_referents(vars(each))[0] for each in classes), *filter(None, tables)]
 
 
-def _is_torchaos(table: Mapping[Any, Any]) -> bool:
+def _is_unpatched(table: Mapping[Any, Any]) -> bool:
     functions = (getattr(each, "__func__", each) for each in list(table.values()))
     ends = (end for each in functions if type(each) is FunctionType for end in (each, inspect.unwrap(each)))
     return all(

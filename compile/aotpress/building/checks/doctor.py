@@ -32,7 +32,7 @@ class Finding:
 def check_machine(environment: Environment) -> list[Finding]:
     findings = [Finding("target", f"{environment.variant} ({environment.hardware})"), _compiler(), _disk()]
     torchao = library_versions(["torchao"]).get("torchao", "0")
-    if not environment.can_import_torchao and Version(torchao) >= Version("0.18"):
+    if Version(environment.torch).release < (2, 10) and Version(torchao) >= Version("0.18"):
         detail = f"On torch {environment.torch}, this torchao keeps diffusers from importing"
         findings.append(Finding("torchao", detail, "Uninstall torchao, or use torch 2.10 or newer."))
     return [*findings, _cuda_headers(environment), _python_headers()] if environment.cuda else findings

@@ -21,8 +21,7 @@ def require_paths(config: Config, source: ModelSource) -> None:
         return
     modules = named_modules(model := source.outline())
     find_auxiliary(model, config)
-    for architecture in config.architectures or [""]:
-        quantization_rules(config.on(architecture), modules, targets_of(model, config))
+    quantization_rules(config, modules, targets_of(model, config))
     for name, axis in config.axes.items():
         if axis.targets:
             find(axis.targets, modules, f"The `targets` of the axis `{name}`")

@@ -151,11 +151,6 @@ def _options(config: Config, build_key: BuildKey) -> None:
 def _hardware(config: Config, machine: Machine, needs: Requirements) -> None:
     environment = machine.environment
     found = f"and {machine.name} is {environment.architecture}. {machine.other_gpu}"
-    if config.quantize and not environment.can_import_torchao:
-        raise SetupError(
-            f"{config.name} is quantised, which needs torch 2.10 or newer, not {environment.torch}. "
-            "Use a newer torch, or a config without `quantize`."
-        )
     for part in config.plan.parts:
         if not part.runs_on(environment):
             raise SetupError(f"{config.name} uses {part.label}. {part.requirement}, {found}")

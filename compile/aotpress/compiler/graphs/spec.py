@@ -96,7 +96,7 @@ class GraphSpec:
 
     @property
     def takes_lora(self) -> bool:
-        has_layers = bool(self.summary.layers) and type(self.module) is not nn.Linear
+        has_layers = bool(self.summary.layers) and not isinstance(self.module, nn.Linear)
         return self.has_lora and has_layers and not self.has_autograd
 
     @cached_property
@@ -165,4 +165,4 @@ def _outline(call: Call, free: Collection[DimRef]) -> list[object]:
 def _tools() -> list[object]:
     """By its files and not by its version, since a checkout changes between releases."""
     files = (file for layer in _LAYERS for file in (Path(__file__).parents[2] / layer).rglob("*.py"))
-    return [sorted(map(sha256, files)), library_versions(["torch", "triton", "torchao", "peft"])]
+    return [sorted(map(sha256, files)), library_versions(["torch", "triton", "peft"])]

@@ -26,6 +26,7 @@ PASSES = {
     "tanh_once": "elementwise:TanhOnce",
     "fused_lora": "lora:FusedLora",
     "gelu_epilogue": "matmul:GeluEpilogue",
+    "few_rows_int8": "int8:FewRowsInt8",
     "dequantize_int8": "int8:DequantizeInt8",
     "fused_fp8_quantization": "fp8:FusedFp8Quantization",
     "split_concat_matmul": "matmul:SplitConcatMatmul",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...precision.schemes.base import MIN_AMAX
 from ...precision.schemes.fp8 import Fp8
 from .base import Pass, PassContext, realized, same_sizes
 from .history import CASTS, RESHAPES, Op
@@ -17,6 +18,7 @@ from .norm_rotary import RMS_NORMS
 
 _FUSED_WIDTHS = range(1025, 16385)
 """Inductor keeps a narrower token in registers by itself, and a wider one does not fit there."""
+_MAX_WIDTH_WITH_BIAS = 6144
 _VIEWS = (*CASTS, *RESHAPES, "contiguous", "getitem", "permute", "transpose")
 _BARE_NORM = Op("layer_norm", "x", ("width",), weight=None, bias=None, eps="eps")
 _PROLOGUES = (
@@ -42,7 +44,7 @@ class _Fp8Pass(Pass):
 
 
 class Fp8Matmul(_Fp8Pass):
-    """torchao's FP8 linear, on plain tensors. Layers with one input (q, k and v) share its quantisation."""
+    """A scaled FP8 matmul. Layers with one input (q, k and v) share its quantisation."""
 
     version = 2
 
@@ -57,19 +59,25 @@ class Fp8Matmul(_Fp8Pass):
     def on_linear_slice(self, x: Tensor, weight: Any, columns: slice, bias: Tensor | None) -> Tensor | None:
         if not Fp8.owns(weight):
             return None
-        min_amax = weight.act_quant_kwargs.hp_value_lb or 0.0
+        min_amax, fast_accum = MIN_AMAX, True
+        if Fp8.is_torchaos(weight):
+            min_amax, fast_accum = weight.act_quant_kwargs.hp_value_lb or 0.0, weight.mm_config.use_fast_accum
         if (key := (id(x), x._version, min_amax)) not in self._inputs:
             quantized = self.dispatch("quantize_per_token", x, min_amax) or _quantize_per_token(x, min_amax)
             self._inputs[key] = _Quantized(x, *quantized)
-        return torch._scaled_mm(
+        # With a bias, Hopper's cuBLAS has no kernel for a few dozen wide rows. Such a layer ends an MLP, so
+        # Inductor adds the bias in the kernel of the residual.
+        is_wide = x.shape[-1] > _MAX_WIDTH_WITH_BIAS and self.context.environment.capability == 90
+        result = torch._scaled_mm(
             self._inputs[key].tokens,
             weight.qdata[:, columns].t(),
             self._inputs[key].scales,
             weight.scale.t(),
-            bias,
+            None if is_wide else bias,
             out_dtype=x.dtype,
-            use_fast_accum=weight.mm_config.use_fast_accum,
+            use_fast_accum=fast_accum,
         )
+        return result + bias if is_wide and bias is not None else result
 
 
 class FusedFp8Quantization(_Fp8Pass):

@@ -122,7 +122,7 @@ class Verifier:
         return [*checks, *enforce_bounds(alone.graphs[0].name, [weak], Gate(), self.log)]
 
     def _milliseconds(self, graph: CompiledGraph, record: CapturedCall) -> tuple[float, float]:
-        """Eager's and the graph's. Eager is unquantised, since torchao's eager path is slower still."""
+        """Eager's and the graph's. Eager is unquantised, since it is slower on quantised weights."""
         call, module = record.call, record.module
         originals = self._originals(module)
         weights = {"eager": originals, "aoti": {layer: layer.weight for layer in originals}}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...core.accuracy import in_float32, without_tf32
 from ...core.calls.outputs import split_output
@@ -15,6 +15,8 @@ from ...core.modules.forward import original_forward
 from ...format.graph import Check
 from ...lora.layers import copied
 from ...lora.random import add_random_loras
+from ...precision.linear import LINEARS
+from ...precision.rounding import rounded_activations
 from ..capture.calls import CapturedCall
 from .probes import Probe
 
@@ -47,7 +49,8 @@ def weak_lora_check(probe: Probe, compiled: Callable[[CapturedCall], Any]) -> Ch
                 return [a.float() - b.float() for a, b in outputs if a.is_floating_point()]
 
         wanted = effect(lambda each: in_float32(each.module, each.call))
-        eager = effect(lambda each: each.call.run(original_forward(each.module)))
+        with rounded_activations(record.module):
+            eager = effect(lambda each: each.call.run(original_forward(each.module)))
         lost, noise = _lost_share(eager, wanted)
         if (bound := _LOST_SHARE + lost + 4 * noise) < 0.5:
             break
@@ -79,7 +82,7 @@ def _lost_share(actual: Sequence[Tensor], wanted: Sequence[Tensor]) -> tuple[flo
 def _with_lora(record: CapturedCall, everywhere: int, alternate: int, strength: float) -> CapturedCall:
     """Two adapters of these ranks: one on each linear layer, and one on every other. A rank of 0 is none."""
     twin = copied(record.module)
-    names = [name for name, each in twin.named_modules() if name and type(each) is nn.Linear]
+    names = [name for name, each in twin.named_modules() if name and type(each) in LINEARS]
     add_random_loras(
         twin, {"everywhere": (everywhere, names), "alternate": (alternate, names[::2])}, strength
     )

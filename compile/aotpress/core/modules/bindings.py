@@ -23,7 +23,7 @@ class Bindings:
         self.tensors: list[Tensor] = [container[key] for container, key in self._slots]
         """Parameters, buffers and tensor attributes, in the order in which a graph takes them."""
         self.quantized = quantized
-        """torchao's tensor subclasses. `tensors` has the plain tensors inside them."""
+        """The quantised weights. `tensors` has the plain tensors inside them."""
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
         return zip(self.paths, self.tensors, strict=True)

@@ -19,7 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from ...format.manifest import digest
+from ...precision.linear import SETTINGS, QuantizedLinear
 from ...precision.schemes import is_quantized
+from ...precision.weight import QuantizedWeight
 from ..calls.call import describe_tensor, is_plain
 from .bindings import Bindings, Slot
 from .code import code_digest
@@ -43,6 +45,7 @@ _PROVENANCE = frozenset(
 )
 _SAVED_AS = ("dtype", "architectures", "model_type")
 """What saving adds to the config of a transformers model."""
+_UNDIGESTED = (nn.Module, QuantizedLinear, *Tensor.__mro__)
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice)
 
 
@@ -77,7 +80,7 @@ class Structure:
     def code(self) -> str:
         """A digest of the code of its classes and functions."""
         bases = (base for each in dict.fromkeys(map(type, self.objects)) for base in each.__mro__)
-        classes = dict.fromkeys(base for base in bases if base not in (nn.Module, *Tensor.__mro__))
+        classes = dict.fromkeys(base for base in bases if base not in _UNDIGESTED)
         return code_digest(classes, self._functions)
 
     def _visit(self, path: str, value: Any, container: Any, key: Any) -> None:
@@ -104,7 +107,12 @@ class Structure:
 
     def _visit_tensor(self, path: str, tensor: Tensor, container: Any, key: Any) -> None:
         self.entries[path] = describe_tensor(tensor)
-        if is_quantized(tensor):
+        if isinstance(tensor, QuantizedWeight):
+            self._quantized.append(tensor)
+            settings = tensor.scheme.fingerprint(tensor.shape[1])
+            self.entries |= {f"{path}{QUANTIZED}{name}": each for name, each in settings.items()}
+            self._visit_mapping(path + QUANTIZED, tensor.buffers, tensor.buffers.keys() - {*tensor.parts})
+        elif is_quantized(tensor):
             self._quantized.append(tensor)
             self._visit_object(path + QUANTIZED, tensor)
         elif is_plain(tensor) and isinstance(container, dict | list):
@@ -166,12 +174,16 @@ class Structure:
             return
 
         self.objects.append(module)
-        self.entries[path] = f"{type(module).__name__}({', '.join(attributes['_modules'])})"
+        # A quantised layer is described as an ordinary one that has a quantised weight.
+        cls, own = type(module), set[str]()
+        if isinstance(module, QuantizedLinear):
+            cls, own = nn.Linear, {*SETTINGS, *module.weight.parts}
+        self.entries[path] = f"{cls.__name__}({', '.join(attributes['_modules'])})"
         # Whatever wraps the root's `forward` stays outside the graph, like its hooks.
         is_original = module is self._root or has_original_forward(module)
-        self._visit_mapping(path, attributes, _bookkeeping() | {*PATCHED} if is_original else _bookkeeping())
+        self._visit_mapping(path, attributes, _bookkeeping() | own | {*PATCHED * is_original})
         for name in _MEMBERS:
-            self._visit_mapping(path, attributes[name])
+            self._visit_mapping(path, attributes[name], own)
 
 
 def slot_names(value: object) -> list[str]:

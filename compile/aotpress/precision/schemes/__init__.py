@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .base import Scheme
 
@@ -20,6 +20,9 @@ SCHEMES = {
 
 NONE = "none"
 """In a rule, it leaves the layers unquantised."""
+
+_OURS = ("aotpress.precision.weight", "QuantizedWeight")
+"""By name, since this module does not import torch."""
 
 Rules = Mapping[str, str]
 """From a pattern of module paths to a scheme's name. A rule covers all that is below its module."""
@@ -41,10 +44,17 @@ def owner_of(weight: Tensor) -> Scheme | None:
 
 
 def is_quantized(weight: object) -> bool:
-    """Whether it is one of torchao's tensor subclasses, of a registered scheme or not."""
+    """Whether it is a `QuantizedWeight`, or one of torchao's tensors in whatever scheme."""
+    return (type(weight).__module__, type(weight).__name__) == _OURS or is_torchaos(weight)
+
+
+def is_torchaos(weight: object) -> bool:
     return type(weight).__module__.startswith("torchao.")
 
 
-def reference(weight: Tensor) -> Tensor:
+def reference(weight: Any) -> Tensor:
     """The float32 weight that a graph with this quantised one is verified against."""
-    return (owner_of(weight) or Scheme).reference(weight)
+    import torch
+
+    values: Tensor = weight.dequantize(torch.float32)
+    return values

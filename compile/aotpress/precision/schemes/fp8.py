@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .base import Scheme
+from .base import MIN_AMAX, Scheme, row_scales
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_MIN_AMAX = 1e-12
-"""Each row is divided by its largest magnitude, so without a floor a row of zeros would become NaN."""
+_LARGEST = 448
 
 
 class Fp8(Scheme):
@@ -22,31 +21,47 @@ class Fp8(Scheme):
     # Despite its name, this option also lets an untuned FP8 matmul write straight into a concatenation.
     inductor_options: ClassVar[Mapping[str, Any]] = {"max_autotune_allow_flexible_layouts": True}
 
-    def quantize(self, weight: Tensor) -> Tensor | None:
-        """It avoids `quantize_`, which changes Inductor's global settings and has no floor for weights."""
-        import torch
-        from torchao.float8.inference import Float8MMConfig
-        from torchao.quantization import Float8Tensor
-        from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
-
-        if weight.dtype is not torch.bfloat16 or any(size % 16 for size in weight.shape):
-            return None
-        quantized: Tensor = Float8Tensor.from_hp(
-            weight,
-            hp_value_lb=_MIN_AMAX,
-            mm_config=Float8MMConfig(use_fast_accum=True),
-            act_quant_kwargs=QuantizeTensorToFloat8Kwargs(hp_value_lb=_MIN_AMAX),
-        )
-        return quantized
-
-    def linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-        """In the model's dtype. Quantising the activations takes so many launches that the GPU waits."""
+    def takes(self, weight: Tensor) -> bool:
         import torch
 
-        return torch.nn.functional.linear(x, weight.qdata.to(x.dtype).mul_(weight.scale.to(x.dtype)), bias)
+        return weight.dtype is torch.bfloat16 and not any(size % 16 for size in weight.shape)
+
+    def quantize(self, rows: Tensor) -> dict[str, Tensor]:
+        import torch
+
+        scale = row_scales(rows, _LARGEST)
+        return {"qdata": (rows.float() / scale).to(torch.float8_e4m3fn), "scale": scale}
+
+    def rounded(self, x: Tensor) -> Tensor:
+        return self.dequantize(self.quantize(x), x.dtype)
+
+    def fingerprint(self, width: int) -> dict[str, str]:
+        """That of torchao's tensor, so that one graph serves both."""
+        activations = {
+            "": "QuantizeTensorToFloat8Kwargs",
+            ".float8_dtype": "torch.float8_e4m3fn",
+            ".granularity": "PerRow",
+            ".granularity.dim": "-1",
+            ".hp_value_lb": repr(MIN_AMAX),
+            ".hp_value_ub": "None",
+            ".kernel_preference": "KernelPreference.AUTO",
+            ".mm_config": "None",
+        }
+        return {
+            "": "Float8Tensor",
+            **{f".act_quant_kwargs{path}": each for path, each in activations.items()},
+            **{".block_size": "2 items", ".block_size.0": "1", ".block_size.1": str(width)},
+            ".kernel_preference": "KernelPreference.AUTO",
+            **{
+                ".mm_config": "3 items",
+                ".mm_config.0": "False",
+                ".mm_config.1": "True",
+                ".mm_config.2": "False",
+            },
+        }
 
     @staticmethod
-    def owns(weight: Any) -> bool:
+    def is_torchaos(weight: Any) -> bool:
         import torch
 
         activations = getattr(weight, "act_quant_kwargs", None)

@@ -92,18 +92,19 @@ class Candidate:
         def run(call: Call) -> Any:
             if found.trace.assumptions and (reason := found.unmet(call)):
                 raise GuardError(reason, AS_BUILT)
-            binary, extras = self.binary, list[Tensor]()
-            if adapters := layers.adapters():
+            binary, extras, given_weights = self.binary, list[Tensor](), weights
+            if adapters := layers.adapters(device):
+                given_weights = layers.with_biases(adapters, weights)
                 binary, extras = self.lora_binary(), list(map(_packed, layers.inputs(adapters, device)))
             arguments = list(map((call.tensors | lengths).__getitem__, paths))
-            if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *weights, *extras))):
+            if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *given_weights, *extras))):
                 raise GuardError("gradients are being recorded", "Call it under `torch.no_grad()`.")
             if graph.factor_count:
                 extras[:0] = _scalar_inputs(found.scalar_inputs(call), device)
 
             def inputs(arguments: Iterable[Tensor]) -> list[Tensor]:
                 # Native code does not check strides. For a contiguous tensor this copies nothing.
-                return [*map(Tensor.contiguous, weights), *map(_packed, arguments, layouts), *extras]
+                return [*map(Tensor.contiguous, given_weights), *map(_packed, arguments, layouts), *extras]
 
             def compute(inputs: list[Tensor]) -> list[Tensor]:
                 if not call.autocast:

@@ -17,8 +17,9 @@ from ...format.manifest import Manifest
 from ...hub import requests
 from ...hub.links import folder_cure
 from ...store import Listing, Location, PackageId, Store, open_store
+from .. import postprocessing
 from ..guard.candidate import Fetch
-from ..guard.guard import guard_of
+from ..guard.guard import Guard, guard_of
 from ..report import CombinedReport, Report
 from .patcher import Patcher
 from .shortlist import shortlist
@@ -66,27 +67,34 @@ def remember(model: Any, found: Report) -> Report:
     for module in named_modules(model).values():
         _reports.pop(module, None)
     _reports.update(dict.fromkeys(components(model).values(), found))
+    if found.patched:
+        postprocessing.install(model)
     collect_once()
     return found
 
 
 def unload(model: Any) -> None:
     """Give every patched module of `model` its own `forward` back. Quantised weights stay quantised."""
-    for module in named_modules(model).values():
-        if guard := guard_of(module):
-            guard.remove()
+    _remove_guards(model)
+    postprocessing.remove(model)
 
 
 @contextmanager
 def unpatched(model: Any) -> Iterator[None]:
     """For a while, so that a package that is loaded already does not pass for eager."""
-    guards = list(filter(None, map(guard_of, named_modules(model).values())))
-    unload(model)
+    guards = _remove_guards(model)
     try:
         yield
     finally:
         for guard in guards:
             guard.install()
+
+
+def _remove_guards(model: Any) -> list[Guard]:
+    guards = list(filter(None, map(guard_of, named_modules(model).values())))
+    for guard in guards:
+        guard.remove()
+    return guards
 
 
 def search(

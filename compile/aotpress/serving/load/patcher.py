@@ -24,7 +24,8 @@ from ...lora.fusing import protect_from_fusing
 from ...lora.layers import without_lora
 from ...paths import contains, with_wildcards
 from ...precision.apply import quantize, require_weights
-from ...precision.schemes import Rules
+from ...precision.linear import QuantizedLinear
+from ...precision.schemes import NONE, Rules
 from ...tracing.cache import Watch
 from ...tracing.operations.log import UNDO
 from ..format1 import Format1Candidate
@@ -141,6 +142,11 @@ class Patcher:
             for path in paths:
                 self.candidates[path].append(candidate)
         self._rules = rules or self._rules
+        if rules and (left := self._left_unquantized(package)):
+            self.reasons.append(
+                f"{package.folder} also quantises the pipeline's `{'` and `'.join(left)}`, which "
+                "`load` was not given. To save that memory, pass the whole pipeline."
+            )
         self.reasons += [f"{package.folder} has no graph for {each}" for each in package.failures]
 
     def is_outdated(self) -> bool:
@@ -213,7 +219,8 @@ class Patcher:
         """By a parameter's dtype and shape, the paths of the layers that have such a one."""
         found = defaultdict(list)
         for path, module in self._modules.items():
-            for weight in module.parameters(recurse=False):
+            quantized = [module.weight] if isinstance(module, QuantizedLinear) else []
+            for weight in (*module.parameters(recurse=False), *quantized):
                 found[describe_tensor(weight)].append(path)
         return found
 
@@ -283,6 +290,14 @@ class Patcher:
             if f"{pattern}.".startswith(built)
         }
         return rules if rules == self._rules or not (self._rules or served & set(self.candidates)) else {}
+
+    def _left_unquantized(self, package: Package) -> list[str]:
+        """Components without targets, which no `load` of a single module would ever quantise."""
+        targets = {path for graph in package.graphs if not graph.auxiliary for path in graph.modules}
+        if "" not in self._components or targets & self._modules.keys():
+            return []
+        named = {pattern.partition(".")[0] for pattern, each in package.quantization.items() if each != NONE}
+        return sorted(named - {"", *(path.partition(".")[0] for path in targets)})
 
     def structures(self, path: str) -> list[Structure]:
         """Without its LoRAs, and then with them, since a graph of format 1 may be for those very ones."""

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from itertools import chain
 from operator import getitem, is_
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...core.dicts import DictCheck, is_versioned
 from ...core.values import ABSENT, LITERALS, NUMBERS, is_same
-from ...lora.layers import base_of
+from ...lora.layers import base_of, is_lora_hook
+from ...precision.linear import LINEARS
 from .steps import Read, any_of, class_of, contents, entry, field, items, namespace, result, setting, views
 from .variables import Source
 
@@ -40,6 +42,8 @@ class Snapshot:
         self._classes: list[tuple[Any, type]] = []
         self._namespaces: list[tuple[Any, Any]] = []
         self._empty: list[Collection[Any]] = []
+        self._hooks: list[Any] = []
+        """Empty mappings that may get a LoRA's hook, which is no change."""
         self._filled: list[Collection[Any]] = []
         self._sizes: list[int] = []
         self._items: list[Any] = []
@@ -81,7 +85,7 @@ class Snapshot:
 
     def _add(self, owner: Any, getter: Any, key: Any, value: Any) -> None:
         if getter is entry:
-            rows = self.layers if type(value) is nn.Linear else self._entries_for(owner).present
+            rows = self.layers if type(value) in LINEARS else self._entries_for(owner).present
             rows.append((owner, key, value))
         elif getter is any_of:
             self._entries_for(owner).absent.append((owner, key)) if owner else self._empty.append(owner)
@@ -99,7 +103,7 @@ class Snapshot:
     def _add_contents(self, container: Any, found: Sequence[Any]) -> None:
         live = views(container)
         size = len(found) // len(live)
-        if len(live) == 2 and nn.Linear in map(type, found):
+        if len(live) == 2 and any(type(each) in LINEARS for each in found):
             for key, value in zip(found[:size], found[size:], strict=True):
                 self._add(container, entry, key, value)
             live, found = live[:1], found[:size]
@@ -107,6 +111,8 @@ class Snapshot:
             self._filled += live
             self._sizes += [size] * len(live)
             self._items += found
+        elif type(container) is OrderedDict:
+            self._hooks.append(container)
         else:
             self._empty.append(live[0])
 
@@ -134,6 +140,7 @@ class Snapshot:
                 return False
         return (
             not any(self._empty)
+            and all(map(is_lora_hook, filter(None, self._hooks)))
             and list(map(len, self._filled)) == self._sizes
             and all(map(is_, chain.from_iterable(self._filled), self._items))
         )

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 
 from ...core.calls.call import describe_tensor
 from ...core.values import ABSENT, LITERALS, NUMBERS, is_same
-from ...lora.layers import base_of
+from ...lora.layers import base_of, is_lora_hook
 
 SEQUENCES = (list, tuple)
 CONTAINERS: tuple[type, ...] = (dict, *SEQUENCES, set, frozenset, deque)
@@ -93,8 +93,8 @@ def class_of(owner: object, _: None) -> type:
 
 
 def contents(container: Any, _: None) -> tuple[Any, ...]:
-    """For a mapping, its keys and then its values."""
-    found = tuple(chain.from_iterable(views(container)))
+    """For a mapping, its keys and then its values. A LoRA's hook counts as none."""
+    found = () if is_lora_hook(container) else tuple(chain.from_iterable(views(container)))
     return tuple(map(base_of, found)) if issubclass(type(container), dict) else found
 
 

@@ -22,12 +22,16 @@ def _is_among(name: str, prefixes: Iterable[str]) -> bool:
 
 # Python
 
-_OURS = ("aotpress.tracing", "aotpress.core", "aotpress.lora.layers", "aotpress.serving.guard.guard")
+_OURS = (
+    *("aotpress.tracing", "aotpress.core", "aotpress.lora.layers"),
+    *("aotpress.precision.weight", "aotpress.serving.guard.guard"),
+)
 _FOUNDATIONS = frozenset(
     ("torch", "numpy", "sympy", "einops", "packaging", "typing_extensions", *sys.stdlib_module_names)
 )
 _LIBRARIES = _FOUNDATIONS | {"diffusers", "transformers", "peft", "accelerate", "torchvision"}
 _UNOBSERVED = (
+    "aotpress.precision.emulation",  # it chooses between two ways to compute the same
     *("torch.fx.experimental", "torch._subclasses", "sympy"),  # eager does not run these at all
     *("importlib", "_frozen_importlib", "transformers.utils.generic.is_tensor"),
 )

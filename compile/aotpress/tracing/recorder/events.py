@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from ...errors import summary
+from ...precision.linear import LINEARS
 from ..errors import Refusal, is_the_models, quoted_line
 from ..operations.fakes import is_fake
 from ..reads.arguments import ArgumentLog
@@ -204,7 +205,7 @@ class Recorder:
 
     def _follow(self, frame: FrameType) -> Callback:
         log, code = self._log, frame.f_code
-        if code is _LINEAR and type(layer := frame.f_locals["self"]) is nn.Linear and log.is_known(layer):
+        if code is _LINEAR and type(layer := frame.f_locals["self"]) in LINEARS and log.is_known(layer):
             self._on_linear(log.index(layer))
         if id(code) not in self._entered:
             self._entered.add(id(code))

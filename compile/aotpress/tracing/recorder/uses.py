@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ...core.values import ABSENT, LITERALS, NUMBERS
+from ...precision.linear import LINEARS
 from ..errors import Refusal, Write
 from ..operations.fakes import Unread, is_fake, without_modes
 from ..reads import steps
@@ -181,7 +182,7 @@ class Uses:
             raise Refusal(_TELLS_A_TRACE)
 
     def note_inspection(self, value: object, frame: FrameType) -> None:
-        self.inspects_layers |= type(value) is nn.Linear and not is_in_torch(frame)
+        self.inspects_layers |= type(value) in LINEARS and not is_in_torch(frame)
 
     def _attribute_of_a_stand_in(self, owner: Any, name: str, frame: FrameType) -> None:
         real = in_eager(type(owner))

@@ -1,0 +1,33 @@
+"""ZeroGPU's main process has no GPU. Its "cuda" tensors are empty, and a mode of `spaces` keeps their values.
+
+torch switches that mode off inside the code of a tensor subclass, which would then read the empty ones.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PATCHING = "spaces.zero.torch.patching"
+
+
+def is_emulating() -> bool:
+    patching: Any = sys.modules.get(_PATCHING)
+    return bool(patching) and patching.function_mode in torch.overrides._get_current_function_mode_stack()
+
+
+def needs_plain_tensors() -> bool:
+    """Whether what watches the torch functions now cannot follow a tensor subclass."""
+    return torch.compiler.is_dynamo_compiling() or is_emulating()
+
+
+def with_values(tensor: Tensor) -> Tensor:
+    """For code that runs below the mode."""
+    patching: Any = sys.modules.get(_PATCHING)
+    found = (
+        patching.cuda_aliases.get(tensor) if patching and type(tensor) is Tensor and tensor.is_cpu else None
+    )
+    return tensor if found is None else found
