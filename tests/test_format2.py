@@ -14,6 +14,7 @@ import torch
 from format2 import modules
 from gradio_client import Client
 from test_format1 import CALLS, VARIANT, assert_holds, needs_its_torch, on_a_cpu, picture
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import aotpress
 import loras
@@ -95,12 +96,13 @@ def test_factors_and_results_that_share_memory(store, name, batch, tolerance):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
     first, second, passed, product = (each.untyped_storage().data_ptr() for each in actual)
     assert (first == second, passed == product, report.compiled_calls) == (True, False, 1)
-    assert type(ours.up.weight).__name__ == ("Int8Tensor" if name == "int8" else "Parameter")
+    assert type(ours.up.weight).__name__ == ("QuantizedWeight" if name == "int8" else "Parameter")
 
 
 @needs_its_torch
 def test_a_change_to_torchaos_code_is_noticed(store, monkeypatch):
     ours = modules.made(modules.Scaled)
+    quantize_(ours, Int8WeightOnlyConfig(version=2), lambda layer, _: type(layer) is torch.nn.Linear)
     report = aotpress.load(ours, store, name="int8", strict=True)
     modules.scale(ours)
     cls = type(ours.up.weight)

@@ -98,8 +98,8 @@ def test_loading_wan_quantises_what_the_manifest_names(built):
     aotpress.load(pipe, store, strict=True)
     for expert in (pipe.transformer, pipe.transformer_2):
         kinds = [type(block.attn1.to_q.weight).__name__ for block in expert.blocks]
-        assert kinds == ["Parameter", "Int8Tensor", "Int8Tensor"]
-    assert type(pipe.text_encoder.encoder.block[0].layer[0].SelfAttention.q.weight).__name__ == "Int8Tensor"
+        assert kinds == ["Parameter", "QuantizedWeight", "QuantizedWeight"]
+    assert pipe.text_encoder.encoder.block[0].layer[0].SelfAttention.q.weight.scheme.label == "int8"
     plain, quantized = package.graphs[:2]
     assert plain.quantization_error is None
     assert 1e-4 < quantized.quantization_error < 0.05
@@ -113,7 +113,7 @@ def test_one_expert_alone_is_quantised_and_served_too(built):
         "blocks.1",
         "blocks.2",
     ]
-    assert type(expert.blocks[2].ffn.net[2].weight).__name__ == "Int8Tensor"
+    assert type(expert.blocks[2].ffn.net[2].weight).__name__ == "QuantizedWeight"
 
 
 def test_a_videos_frames_are_aligned_and_its_picture_is_padded():

@@ -173,7 +173,6 @@ def doubled(module):
 
 UNCOVERED = {
     "is a DoRA": lambda pipe: add(pipe, use_dora=True),
-    "has a bias": lambda pipe: add(pipe, lora_bias=True),
     "a loha adapter around a Linear": lambda pipe: add(pipe, peft.LoHaConfig),
     "dropout is in training mode": lambda pipe: add(pipe, lora_dropout=0.5).train(),
     "LoRA layer with a hook": lambda pipe: doubled(add(pipe)),
@@ -190,6 +189,17 @@ def test_what_is_not_covered_runs_eager_and_says_why(twins, cause):
     summary = str(aotpress.report(twins.ours))
     assert cause in summary
     assert "It runs eager until" not in summary
+
+
+def test_a_lora_with_biases_runs_compiled(twins):
+    twins.load_lora("plain")
+    without = twins.runs_compiled()
+    twins.do(lambda pipe: pipe.unload_lora_weights())
+    twins.load_lora("biased", biases=True)
+    assert differ(without, twins.runs_compiled())
+    twins.load_lora("second", seed=1, biases=True, every=2)
+    twins.do(lambda pipe: pipe.set_adapters(["biased", "second"], [0.4, -1.0]))
+    twins.runs_compiled(num_images_per_prompt=2)
 
 
 def test_a_change_to_pefts_code_is_noticed(twins, monkeypatch):

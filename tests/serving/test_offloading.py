@@ -58,5 +58,5 @@ def test_offloading_before_a_load_that_quantises(store, tmp_path, name):
         expected, report = model(*call), aotpress.load(model, store)
         torch.testing.assert_close(model(*call), expected, atol=0.05 * is_quantised, rtol=0)
     assert report.compiled_calls == 3 * is_quantised
-    assert (type(model.blocks[0].up.weight).__name__ == "Int8Tensor") == is_quantised
+    assert (type(model.blocks[0].up.weight).__name__ == "QuantizedWeight") == is_quantised
     assert is_quantised or ("offloaded" if name != "casting" else "not patched") in report.reasons[0]

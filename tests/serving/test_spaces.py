@@ -10,9 +10,9 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import aotpress
 import toys
+from aotpress.bench.torchao_weights import torchao_weights
 from aotpress.config import read_config
-from aotpress.core.modules.components import named_modules
-from aotpress.precision.apply import quantize
+from aotpress.precision.apply import swap
 from fakes.zerogpu import PREAMBLE, FakeScheduler
 from loras import Twins
 from processes import SMALL_WAN, TESTS, environment, python
@@ -68,7 +68,7 @@ def test_a_module_that_does_not_fit_at_load_is_taken_up_when_it_does(toy_store):
 
 def test_a_model_that_the_space_has_quantised_is_served_if_it_fits(built):
     twins = Twins("tiny-wan")
-    twins.do(lambda pipe: quantize(named_modules(pipe), read_config("tiny-wan").quantize))
+    twins.do(lambda pipe: swap(dict(torchao_weights(pipe, read_config("tiny-wan")))))
     aotpress.load(twins.ours, built(SMALL_WAN)[0], strict=True)
     twins.runs_compiled()
 

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from torch import nn
 
 import aotpress
@@ -26,11 +27,11 @@ def linear_layers(denoiser):
         for path, block in denoiser.named_modules()
         if type(block).__name__ in denoiser._repeated_blocks
         for name, layer in block.named_modules()
-        if type(base_of(layer)) is nn.Linear and "lora_" not in name and "base_layer" not in name
+        if isinstance(base_of(layer), nn.Linear) and "lora_" not in name and "base_layer" not in name
     }
 
 
-def state_dict(denoiser, seed, ranks=(4,), every=1):
+def state_dict(denoiser, seed, ranks=(4,), every=1, biases=False):
     """A LoRA on every `every`th layer, which take the `ranks` in turn."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for index, (path, layer) in enumerate(list(linear_layers(denoiser).items())[seed % every :: every]):
@@ -38,7 +39,14 @@ def state_dict(denoiser, seed, ranks=(4,), every=1):
         for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
             values = torch.randn(shape, generator=generator)
             tensors[f"transformer.{path}.lora_{part}.weight"] = 0.5 * values / shape[1] ** 0.5
+        if biases:
+            tensors[f"transformer.{path}.lora_B.bias"] = 0.3 * torch.randn(outputs, generator=generator)
     return tensors
+
+
+def saved(tensors, file):
+    save_file(tensors, file)
+    return file
 
 
 class Twins:

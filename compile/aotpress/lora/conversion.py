@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +14,14 @@ from torch import Tensor, nn
 
 from ..core.modules.components import components, named_modules
 from ..errors import LoraError
+from ..hub import requests
 from ..precision.linear import SETTINGS, QuantizedLinear
 from .layers import Adapter
 
 _NAME = "converted"
 _LEFT_OUT = (
-    *("forward", "__getstate__", "fuse_lora", "_hf_hook", "_old_forward", "_diffusers_hook", *SETTINGS),
+    *("fuse_lora", "load_lora_adapter"),
+    *("forward", "__getstate__", "_hf_hook", "_old_forward", "_diffusers_hook", *SETTINGS),
     *("peft_config", "_hf_peft_config_loaded", "_prepare_lora_hotswap_kwargs", "_compiled_call_impl"),
 )
 _DOWN = re.compile(r"(lora_A|down)(\.\w+)?\.weight$")
@@ -32,7 +36,8 @@ def converted(pipe: Any, source: str, options: Mapping[str, Any]) -> dict[str, A
     before = _weights(twin)
 
     def read(*args: Any, **kwargs: Any) -> Any:
-        found = pipe.lora_state_dict(*args, **kwargs)
+        request = partial(pipe.lora_state_dict, *args, **kwargs)
+        found = request() if os.path.isdir(source) else requests.call(f"read {source}", request)
         keys.extend(found[0] if isinstance(found, tuple) else found)
         return found
 

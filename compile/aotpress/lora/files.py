@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from ..core.calls.call import dtype_name
 from ..core.modules.components import components
 from ..environment import cache_folder
-from ..errors import ConfigError, LoraError, summary
+from ..errors import ConfigError, Error, LoraError, summary
 from ..events import redact
 from ..hub.links import is_folder
 from ..version import __version__
@@ -87,7 +87,7 @@ def file_of(pipe: Any, layers: Mapping[str, nn.Module], lora: Lora) -> Path:
             return file
         _write(converted(pipe, source, options), file)
     except Exception as error:  # diffusers raises anything for a file that it does not know
-        ours = error if isinstance(error, LoraError) else LoraError(_cause(error))
+        ours = error if isinstance(error, Error) else LoraError(_cause(error))
         raise LoraError(redact(f"The LoRA {lora.source} cannot be used: {ours.cause}"), ours.cure) from error
     return file
 

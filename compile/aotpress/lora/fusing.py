@@ -20,13 +20,26 @@ def protect_from_fusing(modules: Iterable[nn.Module]) -> None:
     """A pipeline's `fuse_lora` calls that of its denoiser."""
     for module in (each for each in modules if hasattr(type(each), "fuse_lora")):
         vars(module)["fuse_lora"] = partial(_fuse_lora, module)
-        for layer in module.modules() if _has_quantized_lora(module) else ():
-            if vars(layer).get("merged_adapters"):
-                vars(layer).update(unmerge=_refuse_to_unfuse, enable_adapters=_refuse_to_disable)
+        for layer in _fused_layers(module):
+            vars(layer).update(unmerge=_refuse_to_unfuse, enable_adapters=_refuse_to_disable)
+            vars(module)["load_lora_adapter"] = partial(_load_lora_adapter, module)
 
 
 def _has_quantized_lora(module: nn.Module) -> bool:
     return any(is_quantized(base_of(children[name]).weight) for children, name in lora_slots(module))
+
+
+def _fused_layers(module: nn.Module) -> list[nn.Module]:
+    """peft unfuses all of them or none, so those that are not quantised count too."""
+    layers = module.modules() if _has_quantized_lora(module) else ()
+    return [layer for layer in layers if vars(layer).get("merged_adapters")]
+
+
+def _load_lora_adapter(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """peft would unfuse to switch to the new one."""
+    if _fused_layers(module):
+        _refuse_to_unfuse()
+    return type(module).load_lora_adapter(module, *args, **kwargs)
 
 
 def _fuse_lora(module: Any, /, *args: Any, **kwargs: Any) -> Any:

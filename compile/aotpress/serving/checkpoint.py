@@ -40,6 +40,7 @@ def from_quantized(
     index = _index(folder, source)
     try:
         classes = json.loads((folder / "model_index.json").read_bytes())
+        pipeline = _class("diffusers", classes["_class_name"], diffusers.DiffusionPipeline)
         with without_collections():
             parts = {
                 name: _component(folder / name, classes[name], each) for name, each in index.quantized.items()
@@ -48,7 +49,7 @@ def from_quantized(
         raise DamagedError(f"{source} is not whole ({summary(error)})", _WRITE_IT) from error
     protect_from_fusing(parts.values())
     dtypes = {"default": torch.float32} | {name: getattr(torch, each) for name, each in index.dtypes.items()}
-    return diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtypes, local_files_only=True, **parts)
+    return pipeline.from_pretrained(folder, dtype=dtypes, local_files_only=True, **parts)
 
 
 def _downloaded(source: str, revision: str | None, token: str | None) -> Path:
@@ -75,7 +76,7 @@ def _index(folder: Path, source: object) -> CheckpointIndex:
 
 
 def _component(folder: Path, cls: list[str], index: QuantizedComponent) -> nn.Module:
-    module = _without_weights(folder, *cls)
+    module: nn.Module = _without_weights(folder, *cls)
     stored = {key: each for file in index.files for key, each in load_file(folder / Path(file).name).items()}
     owned: dict[str, dict[str, Tensor]] = defaultdict(dict)
     parameters: dict[str, nn.Parameter] = {}
@@ -101,22 +102,21 @@ def _component(folder: Path, cls: list[str], index: QuantizedComponent) -> nn.Mo
     return module.eval()
 
 
-def _without_weights(folder: Path, library: str, name: str) -> nn.Module:
+def _class(library: str, name: str, kind: Any) -> Any:
     """No code is taken from the checkpoint."""
     home = {"diffusers": diffusers, "transformers": transformers}.get(library)
-    cls: Any = getattr(home or getattr(diffusers.pipelines, library, None), name, None)
-    if not (isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin | transformers.PreTrainedModel)):
-        raise StoreError(
-            f"Neither diffusers nor transformers has the model {library}.{name}", "Upgrade them."
-        )
-    model: Any = cls
+    cls = getattr(home or getattr(diffusers.pipelines, library, None), name, None)
+    if not (isinstance(cls, type) and issubclass(cls, kind)):
+        raise StoreError(f"Neither diffusers nor transformers has {library}.{name}", "Upgrade them.")
+    return cls
+
+
+def _without_weights(folder: Path, library: str, name: str) -> Any:
+    cls = _class(library, name, diffusers.ModelMixin | transformers.PreTrainedModel)
     with init_empty_weights(include_buffers=False):
-        is_diffusers = issubclass(cls, diffusers.ModelMixin)
-        made: nn.Module = (
-            model.from_config(model.load_config(folder))
-            if is_diffusers
-            else model(model.config_class.from_pretrained(folder))
-        )
-    if not is_diffusers and (folder / "generation_config.json").exists():
-        vars(made)["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+        if hasattr(cls, "load_config"):
+            return cls.from_config(cls.load_config(folder))
+        made = cls(cls.config_class.from_pretrained(folder))
+    if (folder / "generation_config.json").exists():
+        made.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return made

@@ -129,7 +129,7 @@ class Compiler:
         specs, untraceable = self._specs(capture, roles)
         refusals += (Uncompiled.of(group.paths, modules, error) for group, error in untraceable)
         last = {spec.group.module_class: spec for spec in specs}
-        for spec in specs:
+        for spec in self._finished_first(specs):
             path = spec.records[0].path
             try:
                 if reason := _out_of_range(spec):
@@ -144,7 +144,19 @@ class Compiler:
                     self._log.traceback(error, is_foreseen=True)
             if last[spec.group.module_class] is spec:
                 self.progress.finish(spec.group.module_class)
+        order = {id(spec.group): index for index, spec in enumerate(specs)}
+        in_order = sorted(self._pending.items(), key=lambda each: order.get(id(each[1].spec.group), -1))
+        self._pending = dict(in_order)
         return refusals
+
+    def _finished_first(self, specs: Sequence[GraphSpec]) -> list[GraphSpec]:
+        """Checking a graph takes traces, which can be made while the pool works on the others."""
+        finished = set[str]()
+        for spec in specs if self.generator.pool else ():
+            with suppress(Exception):  # as in `submit`
+                if self.generator.has_finished(_next_spec(spec, spec.records)):
+                    finished.add(spec.group.module_class)
+        return sorted(specs, key=lambda spec: spec.group.module_class not in finished)
 
     def close(self) -> None:
         """A graph whose C++ is building still goes into the cache."""

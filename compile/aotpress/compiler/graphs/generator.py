@@ -120,6 +120,9 @@ class Generator:
         submitted = self._submitted.get((spec.identity, "plain"))
         return bool(submitted and (submitted.form.running() or submitted.form.done()))
 
+    def has_finished(self, spec: GraphSpec) -> bool:
+        return self.has_started(spec) and self._submitted[spec.identity, "plain"].form.done()
+
     def generate(self, spec: GraphSpec, name: str) -> GeneratedGraph:
         """Does all that needs the GPU."""
         form, built = self._form(spec, "plain", name)
