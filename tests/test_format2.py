@@ -102,7 +102,11 @@ def test_factors_and_results_that_share_memory(store, name, batch, tolerance):
 @needs_its_torch
 def test_a_change_to_torchaos_code_is_noticed(store, monkeypatch):
     ours = modules.made(modules.Scaled)
-    quantize_(ours, Int8WeightOnlyConfig(version=2), lambda layer, _: type(layer) is torch.nn.Linear)
+    quantize_(
+        ours,
+        Int8WeightOnlyConfig(version=2, set_inductor_config=False),
+        lambda layer, _: type(layer) is torch.nn.Linear,
+    )
     report = aotpress.load(ours, store, name="int8", strict=True)
     modules.scale(ours)
     cls = type(ours.up.weight)

@@ -104,7 +104,7 @@ def test_a_result_that_the_caller_changes_is_no_weight_and_no_constant_of_the_gr
 def test_a_layout_that_only_eagers_kernel_knows_is_recorded(tmp_path, monkeypatch):
     """Here the trace is wrong about a kernel, as it may be about one of a GPU's."""
 
-    def mistaken(func, given):
+    def mistaken(func, given, _):
         return given["self"].new_empty(given["self"].mT.shape).mT if "softmax" in str(func) else None
 
     monkeypatch.setattr(log, "plain_result", mistaken)

@@ -74,7 +74,7 @@ def test_a_model_that_the_space_has_quantised_is_served_if_it_fits(built):
 
 
 def test_a_model_quantised_otherwise_is_told_which_line_to_drop(toy_store):
-    quantize_(model := toys.stack(), Int8WeightOnlyConfig(version=2))
+    quantize_(model := toys.stack(), Int8WeightOnlyConfig(version=2, set_inductor_config=False))
     report = aotpress.load(model, toy_store)
     assert report.patched == []
     assert "Drop the line that quantises the model (`quantize_`" in str(report)

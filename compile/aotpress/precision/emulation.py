@@ -6,10 +6,13 @@ torch switches that mode off inside the code of a tensor subclass, which would t
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 _PATCHING = "spaces.zero.torch.patching"
 
@@ -17,6 +20,17 @@ _PATCHING = "spaces.zero.torch.patching"
 def is_emulating() -> bool:
     patching: Any = sys.modules.get(_PATCHING)
     return bool(patching) and patching.function_mode in torch.overrides._get_current_function_mode_stack()
+
+
+@contextmanager
+def outside_emulation() -> Iterator[None]:
+    """For code that asks only for shapes and dtypes, which is far slower under the mode."""
+    with ExitStack() as stack:
+        if is_emulating():
+            stack.enter_context(_disable_current_modes())
+            while torch._C._len_torch_function_stack():
+                stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
 
 
 def needs_plain_tensors() -> bool:

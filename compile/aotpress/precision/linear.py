@@ -101,7 +101,9 @@ def set_weight(layer: nn.Linear, weight: Tensor) -> None:
         parts = state["weight"].parts
         state["_buffers"] = {name: each for name, each in layer._buffers.items() if name not in parts}
         state["_non_persistent_buffers_set"] = layer._non_persistent_buffers_set - {*parts}
-        state["_parameters"] = {"weight": None} | layer._parameters
+        parameters = {"weight": None} | layer._parameters
+        layer._parameters.clear()  # in place, since a guard has read this very dict
+        layer._parameters.update(parameters)
         for name in ("weight", *SETTINGS):
             del state[name]
         layer.__class__ = nn.Linear  # type: ignore[assignment]

@@ -79,6 +79,8 @@ def bench_on_zerogpu(
             except Exception as error:  # noqa: BLE001  A peer that cannot do this model does not stop the rest.
                 result.error = log.failure(error, name)
             results.append(result)
+            figures = (f"{key} {each:.3f}" for key, each in vars(result).items() if isinstance(each, float))
+            log.info(f"{name}: {', '.join(figures) or 'no figures'}")
     return _with_speedups(results)
 
 

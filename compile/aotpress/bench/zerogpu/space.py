@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import pickle
 import statistics
 import traceback
@@ -161,3 +162,5 @@ def main(file: str) -> None:
         traceback.print_exc()
         method.__self__.result.error = redact(summary(error))
     Path(file).write_bytes(pickle.dumps(method.__self__.result))
+    for worker in multiprocessing.active_children():  # it may ignore the SIGTERM that an exit would wait on
+        worker.kill()

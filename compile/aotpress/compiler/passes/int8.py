@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...precision.schemes.int8 import Int8
-from .base import Pass, PassContext, realized
+from .base import Pass, PassContext
 
 _MAX_ROWS = 4
 """Each row reads the weight again, and a dequantised copy costs five times the bytes of one reading."""
@@ -21,16 +21,16 @@ class _Int8Pass(Pass):
 
 
 class FewRowsInt8(_Int8Pass):
-    """For a modulation layer. As a sum of products it is one kernel, which reads the weight in 8 bits."""
+    """For a modulation layer. One Triton kernel reads the weight in 8 bits, and writes no copy of it."""
 
     def on_linear(self, x: Tensor, weight: Any = None, bias: Tensor | None = None) -> Tensor | None:
-        is_fixed = all(isinstance(size, int) for size in x.shape)
-        if not (
-            Int8.owns(weight) and is_fixed and x.shape[:-1].numel() <= _MAX_ROWS and x.dtype == weight.dtype
-        ):
+        has_few_rows = all(isinstance(size, int) for size in x.shape) and x.shape[:-1].numel() <= _MAX_ROWS
+        if not (Int8.owns(weight) and has_few_rows and self.is_half_on_gpu(x) and x.dtype == weight.dtype):
             return None
-        result = (realized(x).float()[..., None, :] * weight.qdata).sum(-1) * weight.scale[:, 0]
-        return (result if bias is None else result + bias).to(x.dtype)  # type: ignore[no-any-return]
+        from ...kernels.few_rows import int8_linear_few_rows  # needs Triton, which only a GPU's torch brings
+
+        result: Tensor = int8_linear_few_rows(x.reshape(-1, x.shape[-1]), weight.qdata, weight.scale, bias)
+        return result.view(*x.shape[:-1], -1)
 
 
 class DequantizeInt8(_Int8Pass):

@@ -16,6 +16,7 @@ from ...environment import on_zerogpu
 from ...errors import GuardError
 from ...lora import peft_layers
 from ...lora.inputs import uncovered_adapter
+from ...precision.emulation import outside_emulation
 from ...tracing.cache import Current, Watch
 from .. import runtime
 from ..report import Report
@@ -100,6 +101,7 @@ class Guard(ForwardWrapper):
     def signature(self) -> inspect.Signature:
         return self._signature
 
+    @outside_emulation()
     def prepare(self) -> None:
         """On ZeroGPU, whatever is left to the first call is done again for each request."""
         for candidate in self.candidates:

@@ -94,15 +94,20 @@ class Matcher:
         first, constants = self.graph.operations[0], self.graph.signature.constants
         other = {path: NOTHING[constants[path] == NOTHING[0]] for path in self.graph.signature.optional}
         layouts = {path: Layout(order) for path, order in self.graph.argument_orders.items()}
+        # The usual request has one sample.
+        leading = {spec.shape[0] for spec in self.graph.signature.tensors.values() if len(spec.shape) > 2}
+        batches = [
+            axis for axis, (low, _) in self.graph.signature.axes.items() if low == 1 and axis in leading
+        ]
         for changes in [{}, other] if both_spellings and other else [{}]:
             with example_call(
                 module, self.graph.signature, first.sizes, first.options.positional, changes
             ) as call:
                 found = self._current(module, call, first.sizes, watch)
-                if layouts:
-                    self._with_strides(
-                        module, call, first.sizes, found, Strides(layouts, (), frozenset()), watch
-                    )
+                units = frozenset(each for each in batches if found.trace.may_copy and first.sizes[each] != 1)
+                if layouts or units:
+                    sizes = first.sizes | dict.fromkeys(units, 1)
+                    self._with_strides(module, call, sizes, found, Strides(layouts, (), units), watch)
 
     def _current(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Current:
         expected = self._expected(sizes)

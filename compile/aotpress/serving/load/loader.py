@@ -16,6 +16,7 @@ from ...errors import StoreError, UnreachableError
 from ...format.manifest import Manifest
 from ...hub import requests
 from ...hub.links import folder_cure
+from ...precision.emulation import outside_emulation
 from ...store import Listing, Location, PackageId, Store, open_store
 from .. import postprocessing
 from ..guard.candidate import Fetch
@@ -97,6 +98,7 @@ def _remove_guards(model: Any) -> list[Guard]:
     return guards
 
 
+@outside_emulation()
 def search(
     model: Any,
     source: Location | None,

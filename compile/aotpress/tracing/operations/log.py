@@ -19,7 +19,7 @@ from ...format.operations import CHECKSUM_LENGTH
 from ..errors import Refusal
 from . import canonical
 from .fakes import Fakes, TraceFunction, address, is_fake
-from .shortcuts import plain_result
+from .shortcuts import Repeats, plain_result
 from .sizes import Sizes
 
 OTHER_OPERATIONS = "it runs other operations than the graph"
@@ -48,6 +48,7 @@ class OperationLog(TorchDispatchMode):
         """The operations that are not torch's own, like `library::name`."""
         self._fakes = fakes
         self._sizes = sizes
+        self._repeats = Repeats()
         self._expected = expected
         self._hash = hashlib.sha256(b"" if spelling == 1 else b"spelling %d" % spelling)
         self._spelling = spelling
@@ -98,10 +99,11 @@ class OperationLog(TorchDispatchMode):
 
         choices = nullcontext() if name in _CLAMPING else self._sizes.assuming_nothing()
         with self._fakes.mode, enable_python_dispatcher(), choices:  # torch 2.8 needs it for symbolic sizes
-            if (result := plain_result(func, given)) is None:
-                result = func(*args, **kwargs)
-            if name == "group_norm" and self._fakes.device(args[0]).type == "cuda":
-                result = result.new_empty(result.shape)  # a CPU's kernel keeps channels last, and a GPU's not
+            # A CPU's kernel keeps channels last, and a GPU's does not.
+            is_contiguous = name == "group_norm" and self._fakes.device(args[0]).type == "cuda"
+            if (result := plain_result(func, given, is_contiguous)) is None:
+                result = self._repeats.result(func, args, kwargs)
+                result = result.new_empty(result.shape) if is_contiguous else result
         if "values" in given and name == "lift_fresh" and not args[0].untyped_storage().resizable():
             self._fakes.inputs[address(result)] = "an array"  # which eager's tensor shares its memory with
         if func.namespace in ("prim", "profiler") or name.startswith("sym_"):
