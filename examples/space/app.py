@@ -19,23 +19,18 @@ aotpress.load(pipe, os.environ["AOTI_DATASET_REPO"])
 
 loras = os.environ.get("LORAS", "").replace(",", " ").split()
 for repo in loras:
-    pipe.lora_state_dict(repo)  # downloads it now, outside a visitor's GPU time
+    aotpress.prepare_lora(pipe, repo)  # downloads and converts it now, outside a visitor's GPU time
 
 
 def duration(prompt: str, size: int, styles: Sequence[str], scale: float, seed: int) -> float:
-    """A short one gets the GPU sooner. A new worker also reads the weights, and loads each LoRA."""
+    """A short one gets the GPU sooner. A new worker also reads the weights."""
     expected = aotpress.estimate(pipe, prompt, height=size, width=size)
-    return 60 if expected.seconds is None else 30 + 3 * len(styles) + 1.5 * expected.seconds
+    return 60 if expected.seconds is None else 30 + len(styles) + 1.5 * expected.seconds
 
 
 @spaces.GPU(duration=duration)
 def generate(prompt: str, size: int, styles: Sequence[str], scale: float, seed: int) -> tuple[Image, str]:
-    pipe.unload_lora_weights()
-    names = [f"style{index}" for index in range(len(styles))]
-    for name, repo in zip(names, styles, strict=True):
-        pipe.load_lora_weights(repo, adapter_name=name)
-    if names:
-        pipe.set_adapters(names, [scale] * len(names))
+    aotpress.set_loras(pipe, dict.fromkeys(styles, scale))
     picture = pipe(prompt, height=size, width=size, generator=torch.Generator().manual_seed(seed)).images[0]
     return picture, str(aotpress.report(pipe))
 

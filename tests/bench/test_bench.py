@@ -32,6 +32,34 @@ def test_the_benchmark_runs_the_real_peers(tmp_path):
     assert [bool(row["first_step_seconds"]) for row in rows] == [True, False, False, True]
 
 
+def test_a_space_is_timed_through_the_real_worker(built):
+    options = (
+        "--zerogpu",
+        "--contenders",
+        "aotpress",
+        "--steps",
+        2,
+        "--lora",
+        4,
+        "--to",
+        built(SMALL_WAN)[0],
+    )
+    eager, ours = printed_json(cli("bench", SMALL_WAN, *options, "--json"))
+    for row in (eager, ours):
+        assert row["cold_seconds"] > row["cold_function_seconds"] > 0
+        assert row["lora_seconds"] > row["lora_switch_seconds"] > 0
+    assert ours["warm_speedup"] == eager["warm_seconds"] / ours["warm_seconds"]
+    assert min(ours["checkpoint_seconds"], ours["lora_prepare_seconds"]) > 0
+    assert eager["checkpoint_seconds"] is None
+
+
+def test_a_contender_that_no_space_can_run_is_refused(call):
+    assert (
+        "does not time torch.compile"
+        in call("bench", "tiny-flux", "--zerogpu", "--contenders", "torch.compile")[2]
+    )
+
+
 def test_with_a_lora_a_switch_and_the_fallback_are_timed_too(built, call, capsys):
     options = ("--lora", 8, "--contenders", "aotpress,fallback", "--to", built("tiny-flux")[0], "--json")
     capsys.readouterr()  # the build's log

@@ -6,13 +6,16 @@ from unittest import mock
 import pytest
 import sympy
 import torch
+import triton
 import triton.language as tl
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch._inductor import ir
 from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
+from torch._inductor.scheduler import Scheduler
 from torch.utils._sympy.functions import FloorDiv
+from triton.backends.compiler import GPUTarget
 
 import aotpress
 import toys
@@ -21,8 +24,8 @@ from aotpress.compiler.inductor.generate import descriptors_in_cpp
 from aotpress.compiler.verify import attention as checks
 from aotpress.compiler.verify.probes import Probe
 from aotpress.environment import detect
+from aotpress.kernels.attention import forward, quantize_kv, reference
 from aotpress.kernels.attention import forward as kernel
-from aotpress.kernels.attention import quantize_kv, reference
 from aotpress.kernels.attention.calls import Attention
 from aotpress.precision.attention import backend
 from without_gpu.cross_compile import assert_fits, assert_launches_fit
@@ -205,3 +208,31 @@ def test_a_package_with_it_serves_other_lengths(tmp_path):
         aotpress.load(module, tmp_path, strict=True)
         assert 1e-3 < error(module(x[:, :777]), expected) < 0.05
     assert graph.attention_checks
+
+
+def test_inductor_schedules_it_for_queries_that_are_a_slice(monkeypatch):
+    """As in the first step of Qwen-Image-2.1. Nothing before code generation needs a GPU."""
+
+    class Scheduled(BaseException):
+        pass
+
+    class Suffix(torch.nn.Module):
+        def forward(self, q, k, v, prefix):
+            call = Attention(*(each.transpose(1, 2) for each in ((2 * q)[:, len(prefix) :], k, v)))
+            return 2 * forward.attention(call, 120)
+
+    def stop(scheduler):
+        ancestors(scheduler)
+        raise Scheduled([type(each.node).__name__ for each in scheduler.nodes])
+
+    ancestors, driver, free = Scheduler.compute_ancestors, mock.MagicMock(), torch.export.Dim.AUTO
+    driver.get_current_target.return_value = GPUTarget("cuda", 120, 32)
+    monkeypatch.setattr(type(triton.runtime.driver), "active", driver)
+    monkeypatch.setattr(Scheduler, "compute_ancestors", stop)
+    inputs = *(torch.randn(1, 300, 2, 128).bfloat16() for _ in range(3)), torch.ones(20)
+    exported = torch.export.export(
+        Suffix(), inputs, dynamic_shapes=[*[{1: free}] * 3, {0: free}], strict=False
+    )
+    with pytest.raises(Scheduled) as raised:
+        torch._inductor.aoti_compile_and_package(exported, inductor_configs={"cpp.vec_isa_ok": False})
+    assert raised.value.args[0].count("UserDefinedTritonKernel") == 3

@@ -39,7 +39,6 @@ from ..version import __version__
 from .parts import compile_in_parts, roles_of
 
 _SLOW_IMPORTS = (
-    "torchao",
     "diffusers.models.modeling_utils",
     "diffusers.loaders.peft",
     "transformers.modeling_utils",

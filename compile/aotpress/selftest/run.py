@@ -30,7 +30,6 @@ _NO_CALL = Finding("GPU call", "It was not made", "Fix the problems above first.
 _LIBRARIES = (
     "torch",
     "triton",
-    "torchao",
     "diffusers",
     "transformers",
     "huggingface_hub",

@@ -16,11 +16,12 @@ from aotpress.compiler.passes import PASSES, fp8, switched_on
 from aotpress.compiler.passes.base import Pass, PassContext
 from aotpress.compiler.passes.manager import PassManager
 from aotpress.environment import Environment
-from aotpress.kernels import activations, lora, norm_rotary
+from aotpress.kernels import activations, few_rows, lora, norm_rotary
 from aotpress.kernels import quantize as fp8_kernel
 from aotpress.lora.layers import add_lora
 from aotpress.precision.apply import quantize
 from aotpress.sources.random_weights import random_module
+from without_gpu.cross_compile import assert_launches_fit
 from without_gpu.interpreter import interpret
 
 CPU_PASSES = ("concat_channels_last", "group_norm_by_channel", "fused_upsample", "linear_as_convolution")
@@ -69,7 +70,7 @@ def as_on_a_gpu(monkeypatch):
     """Triton's interpreter runs the kernel's own code."""
     monkeypatch.setattr(Pass, "is_half_on_gpu", staticmethod(lambda _: True))
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    interpret(monkeypatch, activations, lora, norm_rotary, fp8_kernel)
+    interpret(monkeypatch, activations, few_rows, lora, norm_rotary, fp8_kernel)
 
 
 @given(tokens=st.integers(1, 5), heads=st.integers(1, 3), pairs=st.integers(1, 4), conjugate=st.booleans())
@@ -390,6 +391,34 @@ def test_one_kernel_adds_a_lora_and_applies_the_gelu(as_on_a_gpu, tokens, width,
 
     names = rewritten(run, atol=1e-4, rtol=1e-4)
     assert (names.count("add_lora"), names.count("gelu"), names.count("add")) == (1 + gelu, 0, 0)
+
+
+@pytest.mark.parametrize(("shape", "bias"), [((1, 24), True), ((2, 2, 1100), False), ((5, 24), True)])
+def test_one_kernel_reads_an_int8_weight_for_a_few_rows(as_on_a_gpu, shape, bias):
+    quantize({"": (layer := nn.Linear(shape[-1], 7, bias))}, {"": "int8"})
+    x = torch.randn(shape)
+    assert ("int8_linear_few_rows" in rewritten(lambda: layer(x))) == (shape[0] < 5)
+
+
+@pytest.mark.parametrize("capability", [90, 120])
+def test_that_kernel_compiles_for_the_gpus(capability):
+    weight, x = torch.empty(18432, 3072, dtype=torch.int8), torch.empty(1, 3072).bfloat16()
+    with assert_launches_fit(few_rows, capability, 99):
+        few_rows.int8_linear_few_rows(x, weight, torch.empty(18432, 1), torch.empty(18432).bfloat16())
+
+
+@pytest.mark.parametrize(("architecture", "is_inside"), [("sm90", False), ("sm120", True)])
+def test_on_hopper_a_wide_fp8_matmul_takes_no_bias(as_on_a_gpu, monkeypatch, architecture, is_inside):
+    biases, layer, x = [], nn.Linear(9216, 16).bfloat16(), torch.randn(3, 9216).bfloat16()
+    monkeypatch.setattr(
+        torch, "_scaled_mm", lambda *each, **how: biases.append(each[4]) or scaled_mm(*each, **how)
+    )
+    nn.init.normal_(layer.bias)
+    expected = layer(x)
+    quantize({"": layer}, {"": "fp8"})
+    with manager(architecture):
+        assert (layer(x) - expected).norm() <= 0.08 * expected.norm()
+    assert [each is not None for each in biases] == [is_inside]
 
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])

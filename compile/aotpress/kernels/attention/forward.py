@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -43,14 +42,16 @@ def tile_shapes(head_dim: int) -> dict[str, tuple[int, int]]:
 def attend(q: Tensor, kv: QuantizedKV, keys: int, scale: float, capability: int) -> Tensor:
     """The attention kernel by itself. q is (batch, tokens, heads, head_dim)."""
     (batch, queries, heads, head_dim), options = q.shape, launch_options(capability)
-    grid, out = ((queries + options["BLOCK_M"] - 1) // options["BLOCK_M"], batch * heads), torch.empty_like(q)
+    grid = (queries + options["BLOCK_M"] - 1) // options["BLOCK_M"], batch * heads
+    # Flat, since Inductor fails on a kernel's output whose strides it cannot prove, as after a slice of q.
+    out = q.new_empty(q.numel())
     arguments = {"q": q, **kv._asdict(), "out": out, "queries": queries, "keys": keys}
     options |= {"HEADS": heads, "HEAD_DIM": head_dim, "SCALE": scale * math.log2(math.e)}
     if options["TMA"]:
         descriptors.launch(_attention_kernel, grid, tile_shapes(head_dim), **arguments, **options)
     else:
         wrap_triton(_attention_kernel)[grid](**arguments, **options)
-    return out
+    return out.view(q.shape)
 
 
 @triton_op("aotpress::attention_8bit", mutates_args=())

@@ -27,12 +27,14 @@ window.aotpress = (() => {
     const keyOf = input => input.dataset.field + (input.type === "checkbox" ? ` ${input.value}` : "");
     const typed = field => fields.get(field) ?? "";
     const ticked = field => all(`[data-field=${field}]:checked`).map(box => box.value);
+    const draft = () => Object.fromEntries(DRAFT.map(field => [field, typed(field)]));
     const isSaving = () => ["add", "replace"].includes(data.action);
     let isLeaving = false;
     let page = 1;
     let data = {};
     let sent = "";
     let answered = "";
+    let savedDraft = "";
 
     function set(...entries) {
         for (const entry of entries) fields.set(...entry);
@@ -66,10 +68,10 @@ window.aotpress = (() => {
 
     function checkUser() {
         const header = document.querySelector("#header .title");
-        if (!header) return;
+        if (!header || isLeaving) return;
         const [before, now] = [recall("user", ""), header.dataset.user ?? recall("user", "")];
         if (before !== now) remember("user", now);
-        isLeaving ||= Boolean(before) && before !== now;
+        isLeaving = Boolean(before) && before !== now;
         isUserChecked = !isLeaving;
         if (!isLeaving) return;
         for (const key of ["fields", "opened"]) remember(key, null);
@@ -102,7 +104,9 @@ window.aotpress = (() => {
         const verdict = document.querySelector("#verdict .flash");
         if (verdict && answered !== (answered = verdict.dataset.nonce)) {
             document.getElementById("checking").hidden = true;
-            if (verdict.matches(".good")) return set(...DRAFT.map(field => [field, ""]));
+            // What was typed while the server checked is not saved, so it stays.
+            const isSaved = verdict.matches(".good") && JSON.stringify(draft()) === savedDraft;
+            if (isSaved) return set(...DRAFT.map(field => [field, ""]));
         }
         // Gradio has no event for a request that got no answer. It only shows its toast.
         const checking = document.querySelector("#checking:not([hidden])");
@@ -208,10 +212,14 @@ window.aotpress = (() => {
     // Only the tabs that show such a page of the catalogue ask for it again.
     setInterval(() => document.querySelector(".being-read") && press("redraw"), 1000);
 
-    const draft = () => Object.fromEntries(DRAFT.map(field => [field, typed(field)]));
+    function click() {
+        if (isSaving()) savedDraft = JSON.stringify(draft());
+        return { ...choice(), data, draft: isSaving() ? draft() : {} };
+    }
+
     return {
         choice,
-        click: () => ({ ...choice(), data, draft: isSaving() ? draft() : {} }),
+        click,
         noAnswer: () => `<p class="notice flash bad" role="alert" data-nonce="${Date.now()}">${NO_ANSWER}</p>`,
     };
 })();
