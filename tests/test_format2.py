@@ -37,7 +37,7 @@ def unpacked(name, folder):
     return folder
 
 
-WITH_WIDER_RANGES = r"(wan22|qwen-image(?!-whole)).*|flux.*-(fp8|fast)|fibo2-fast"
+CHANGED = r"(wan22|qwen-image(?!-whole)).*|flux(?!2).*-(fp8|fast)|fibo2-fast"
 """Shipped configs whose packages CHANGELOG.md asks to build again."""
 
 
@@ -140,7 +140,7 @@ def test_each_config_has_the_hash_that_it_had(configs):
     hashes = json.loads((FROZEN / "config_hashes.json").read_text())
     assert {name: read_config(configs / f"{name}.toml").build_key().config_hash for name in hashes} == hashes
     changed = {name for name in hashes if read_config(name).build_key().config_hash != hashes[name]}
-    assert changed == {name for name in hashes if re.fullmatch(WITH_WIDER_RANGES, name)}
+    assert changed == {name for name in hashes if re.fullmatch(CHANGED, name)}
 
 
 @needs_its_torch

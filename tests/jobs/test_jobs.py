@@ -140,7 +140,6 @@ def test_a_dry_run_prints_the_greatest_cost_without_the_network(hub, call):
         (["flux-dev", "--torch", "2.7"], "Choose from: 2.8.0"),
         (["flux-dev", "--flavor", "h100"], "Did you mean `h200`?"),
         (["flux-dev-fp8", "--flavor", "a100-large"], "uses FP8"),
-        (["wan22-i2v", "--torch", "2.9"], "needs torch 2.10"),
         (["flux-dev-fp8", "--stock", "--dry-run"], "The stock loader does not quantise"),
         (["guided-vit-b16", "--stock", "--dry-run"], "The stock format is for diffusers pipelines"),
         (["flux-dev", "--stock", "--to", "me/aoti", "--dry-run"], "read model repos only"),

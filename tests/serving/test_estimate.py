@@ -47,6 +47,19 @@ def test_it_is_right_about_random_requests(flux):
     assert [each.measured for each in found] == list(range(20))
 
 
+def test_it_follows_a_text_encoder_that_is_patched(tmp_path):
+    pipe = aotpress.from_config("tiny-flux")
+    examples = [lambda: pipe(**CALL)]
+    aotpress.publish(
+        pipe, examples, name="t5", to=tmp_path, targets=["text_encoder_2.encoder.block.0.layer.1"]
+    )
+    aotpress.load(pipe, tmp_path)
+    assert [agrees(pipe, **CALL | {"max_sequence_length": each}).compiled for each in (24, 8)] == [
+        True,
+        False,
+    ]
+
+
 def test_it_follows_a_vae_with_a_cache_and_both_experts(built):
     config = TESTS / "support" / "tiny-wan.toml"
     aotpress.load(pipe := aotpress.from_config(config), built(config)[0])

@@ -212,7 +212,23 @@ def test_mistakes_are_refused_at_once_and_configs_are_read_edited_and_removed(vi
     page.get_by_role("button", name="Replace mine").click()
     expect(entry.locator("pre")).to_have_text(second)  # and it has stayed open
 
+    # What is typed while a Save is on its way is not part of it.
+    page.locator("#toml").fill(first)
+    page.locator("[data-field=name]").fill("other")
+    held = []
+    page.route(
+        "**/gradio_api/**",
+        lambda route: (
+            held.append(route) if "# first" in (route.request.post_data or "") else route.continue_()
+        ),
+    )
+    page.get_by_role("button", name="Save").click()
+    while not held:
+        page.wait_for_timeout(50)
     page.locator("#toml").fill("# typed")
+    held[0].continue_()
+    expect(page.locator("#verdict .good")).to_contain_text("other")
+    page.unroute("**/gradio_api/**")
     for answer in ("dismiss", "accept"):
         expect(page.locator("#toml")).to_have_value("# typed")
         page.once("dialog", lambda dialog, answer=answer: getattr(dialog, answer)())

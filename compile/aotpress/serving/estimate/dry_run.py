@@ -97,9 +97,8 @@ class DryRun:
         object.__setattr__(twin, "__class__", _on_the_cpu(self.model.__class__))
         for name, part in self.model.components.items():
             if isinstance(part, nn.Module):
-                vars(twin)[name] = (
-                    self._text_encoder(part) if _is_a_text_encoder(part) else self._module(part)
-                )
+                is_skipped = _is_a_text_encoder(part) and not any(map(guard_of, part.modules()))
+                vars(twin)[name] = self._text_encoder(part) if is_skipped else self._module(part)
             elif hasattr(part, "set_timesteps"):
                 vars(twin)[name] = _copied(part)
         if hasattr(vae := vars(twin).get("vae"), "decode"):
