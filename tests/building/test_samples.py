@@ -1,5 +1,7 @@
 """The two samples: what they are of, and the bounds on them."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +61,19 @@ def test_a_spoilt_sample_fails(built, spoil, bounds, reason):
     if not bounds.psnr:
         with pytest.raises(aotpress.GateError, match=reason):
             eager_sample(flux, LOG)
+
+
+def test_in_8_bits_on_real_weights_a_broken_picture_fails_by_default(built, tmp_path):
+    (store, exact), flux = built("tiny-flux"), workload("tiny-flux")
+    eager, package = eager_sample(flux, LOG), exact.model_copy(update={"attention": "8bit"})
+    arguments = (flux, eager, package)
+    folder = shutil.copytree(store / package.folder, tmp_path / "package")
+    assert compared_samples(*arguments, Gate(), folder, LOG, is_trained=True).ssim > 0.99
+    with torch.no_grad():
+        flux.model.vae.decoder.conv_out.weight.neg_()
+    with pytest.raises(aotpress.GateError, match="a picture of one colour would have"):
+        compared_samples(*arguments, Gate(), folder, LOG, is_trained=True)
+    assert compared_samples(*arguments, Gate(psnr=1), folder, LOG, is_trained=True).psnr < eager.flat_psnr
 
 
 def test_a_bound_on_what_quantising_costs(tmp_path):

@@ -222,5 +222,7 @@ def test_a_repo_is_read_once(twins, tmp_path, hub, monkeypatch):
     twins.eager.load_lora_weights(dict(FITTING))
     twins.runs_compiled()
     assert hub.requests == []
+    aotpress.set_loras(twins.ours, {"https://huggingface.co/me/ink/blob/main/ink.safetensors": 1})
+    twins.runs_compiled()
     with pytest.raises(aotpress.LoraError, match="me/inc cannot be used"):
         aotpress.set_loras(twins.ours, {"me/inc": 1})

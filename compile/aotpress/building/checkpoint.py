@@ -108,7 +108,7 @@ def _folder_for(destination: str) -> Iterator[tuple[Path, str]]:
 
 @contextmanager
 def _repo_for(destination: str, public: bool, log: Log) -> Iterator[tuple[Path, str]]:
-    repo, api = model_repo(destination).id, HfApi(library_name="aotpress")
+    repo, api = model_repo(destination, or_a_folder=True).id, HfApi(library_name="aotpress")
     store = HubStore(f"models/{repo}", private=not public)
     store.check_writable()
     if store.visibility():

@@ -45,7 +45,9 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
                 eager = eager_sample(workload, log)
             package = compilation.finish()
     del compilation, compiler, early  # they hold the captured calls and some unquantised weights
-    samples = compared_samples(workload, eager, package, config.gate, folder, log)
+    samples = compared_samples(
+        workload, eager, package, config.gate, folder, log, build_key.weights == "real"
+    )
 
     rebuild.write_files(config, folder)
     return make_manifest(

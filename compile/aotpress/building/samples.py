@@ -31,6 +31,7 @@ def compared_samples(
     bounds: Gate,
     folder: Path,
     log: Log,
+    is_trained: bool = False,
 ) -> Samples | None:
     """Makes the AOTI sample, and saves both."""
     with log.stage("sample with AOTI"), loaded(workload.model, package, folder, strict=False) as report:
@@ -60,5 +61,11 @@ def compared_samples(
         raise GateError(
             f"The AOTI sample has {psnr:.1f} dB against eager's, and `gate.psnr` asks for {bounds.psnr:g}. "
             "Nothing was published."
+        )
+    has_default_bound = is_trained and package.label and not bounds.psnr
+    if psnr is not None and has_default_bound and psnr < (floor := eager.flat_psnr):
+        raise GateError(
+            f"The AOTI sample has {psnr:.1f} dB against eager's, and a picture of one colour would have "
+            f"{floor:.1f}. Nothing was published. Quantise fewer layers, or set `gate.psnr` yourself."
         )
     return Samples(eager=eager_file.result(), aoti=aoti_file.result(), psnr=psnr, ssim=ssim)

@@ -5,9 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import ConfigError
 from ..events import Log
-from ..hub.links import parse_repo
+from ..hub.links import model_repo
 from ..store.search import Found, find
 from .options import AsJson
 from .output import print_rows, say, show
@@ -18,9 +17,7 @@ def find_packages(
     as_json: AsJson = False,
 ) -> None:
     """List the public packages for a model, each with the line that loads it."""
-    repo = parse_repo(model.strip())
-    if repo is None or repo.kind not in (None, "model"):
-        raise ConfigError("That is not a model. Write owner/name, or paste a link to the model.")
+    repo = model_repo(model)
     found = find(repo.id, Log("find", show))
     if as_json:
         print(json.dumps([row | {"line": each.line} for each in found for row in _rows(each)], indent=2))

@@ -11,3 +11,7 @@ def process_lock() -> threading.Lock:
     lock = threading.Lock()
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
+
+
+empty_weights = process_lock()
+"""Held while modules are made without weights, for which accelerate and peft patch `nn.Module` itself."""

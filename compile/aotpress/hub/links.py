@@ -62,10 +62,10 @@ def requirement_for(space: str) -> str:
     return f"aotpress @ git+{constants.ENDPOINT}/spaces/{space}"
 
 
-def model_repo(text: str) -> Repo:
+def model_repo(text: str, or_a_folder: bool = False) -> Repo:
     if (repo := parse_repo(text)) is None or repo.kind not in (None, "model"):
+        folder = " Start a folder with ./ or /." * or_a_folder
         raise ConfigError(
-            f"{redact(text)!r} is neither a model repo nor a folder",
-            "Write a repo as owner/name, and start a folder with ./ or /.",
+            f"{redact(text)!r} is not a model", f"Write owner/name, or paste a link to it.{folder}"
         )
     return repo

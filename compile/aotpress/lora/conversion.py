@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copy
-import os
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..core import locks
 from ..core.modules.components import components, named_modules
 from ..errors import LoraError
 from ..hub import requests
@@ -37,12 +38,15 @@ def converted(pipe: Any, source: str, options: Mapping[str, Any]) -> dict[str, A
 
     def read(*args: Any, **kwargs: Any) -> Any:
         request = partial(pipe.lora_state_dict, *args, **kwargs)
-        found = request() if os.path.isdir(source) else requests.call(f"read {source}", request)
+        found = request() if Path(source).is_dir() else requests.call(f"read {source}", request)
         keys.extend(found[0] if isinstance(found, tuple) else found)
+        after_the_download.close()  # in case it reads twice
+        after_the_download.enter_context(locks.empty_weights)
         return found
 
     vars(twin)["lora_state_dict"] = read
-    twin.load_lora_weights(source, adapter_name=_NAME, low_cpu_mem_usage=True, **options)
+    with ExitStack() as after_the_download:
+        twin.load_lora_weights(source, adapter_name=_NAME, low_cpu_mem_usage=True, **options)
     if not before.items() <= _weights(twin).items():
         raise LoraError("it also replaces weights of the model, as a Control LoRA does", _OTHER_CURE)
     layers = {path: each for path, each in named_modules(twin).items() if _is_pefts(each)}

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -27,7 +28,7 @@ from ..core.modules.components import components
 from ..environment import cache_folder
 from ..errors import ConfigError, Error, LoraError, summary
 from ..events import redact
-from ..hub.links import is_folder
+from ..hub.links import is_folder, model_repo
 from ..version import __version__
 from .conversion import converted, unwrapped
 from .layers import Adapter
@@ -36,6 +37,7 @@ MAX_BYTES = 8e9
 """Beyond this, the files that were used longest ago are removed."""
 _ALIGNMENT = 64
 """In elements."""
+_SIZES = ("in_features", "out_features", "in_channels", "out_channels")
 _SUFFIXES = (".safetensors", ".bin")
 
 
@@ -77,10 +79,7 @@ def file_of(pipe: Any, layers: Mapping[str, nn.Module], lora: Lora) -> Path:
     """It is made unless it is there."""
     try:
         source, options, version = _located(lora)
-        sizes = [
-            (path, *map(vars(each).get, ("in_features", "out_features"))) for path, each in layers.items()
-        ]
-        key = repr([__version__, source, sorted(options.items()), version, type(pipe).__name__, sizes])
+        key = repr([__version__, source, sorted(options.items()), version, _outline(pipe, layers)])
         file = cache_folder() / "loras" / f"{hashlib.sha256(key.encode()).hexdigest()}.safetensors"
         with suppress(OSError, SafetensorError), safe_open(file, "pt"):
             os.utime(file)
@@ -101,15 +100,32 @@ def read(file: Path, device: torch.device, scale: float) -> Iterator[tuple[str, 
         yield path, Adapter(down, up, own_scale * scale, *bias)
 
 
+def _outline(pipe: Any, layers: Mapping[str, nn.Module]) -> object:
+    """All that the conversion depends on."""
+    with torch._C.DisableTorchFunction():  # ZeroGPU's emulation refuses to look at a packed weight
+        dtypes = [
+            weight.dtype for part in components(pipe).values() for weight in islice(part.parameters(), 1)
+        ]
+    return (
+        type(pipe).__name__,
+        dtypes,
+        [(path, *map(vars(each).get, _SIZES)) for path, each in layers.items()],
+    )
+
+
 def _located(lora: Lora) -> tuple[str, dict[str, Any], object]:
     """As diffusers takes it, and with what tells it from an earlier LoRA of that name."""
     path, options = Path(lora.source).expanduser(), dict(lora.options)
     if path.is_file():
         path, options["weight_name"] = path.parent, path.name
-    elif not path.is_dir() and (is_folder(lora.source) or path.suffix in _SUFFIXES):
-        raise LoraError("there is no such file", "For one in a repo, give `prepare_lora` its `weight_name`.")
-    elif not path.is_dir():  # the key is random, and shared with forks: a repo is read once in each run
-        return lora.source, options, bytes(multiprocessing.current_process().authkey)
+    elif not path.is_dir():
+        if is_folder(lora.source) or (path.suffix in _SUFFIXES and "://" not in lora.source):
+            raise LoraError("there is no such file", "For one in a repo, give its link.")
+        repo = model_repo(lora.source, or_a_folder=True)
+        linked = {"revision": repo.revision, "weight_name": repo.path}
+        options = {name: each for name, each in linked.items() if each} | options
+        # That key is random, and shared with forks. So a repo is read once in each run of the program.
+        return repo.id, options, bytes(multiprocessing.current_process().authkey)
     folder = path / options.get("subfolder", "")
     files = [folder / options["weight_name"]] if "weight_name" in options else sorted(folder.glob("*.*"))
     stats = map(Path.stat, files)

@@ -21,7 +21,7 @@ from .layers import Adapter
 def set_loras(pipe: Any, loras: Mapping[Any, float]) -> None:
     """Make `pipe` run with these LoRAs, each at its scale, in place of those of an earlier call.
 
-    A key is a repo, a file, or what `prepare_lora` returned. After a LoraError the LoRAs are as they were.
+    A key is a repo, a link, a file, or what `prepare_lora` returned. A LoraError changes nothing.
     """
     if not isinstance(loras, Mapping):
         raise LoraError(f"Expected a dict, not a {type(loras).__name__}", 'Write it as {"owner/ink": 0.8}.')

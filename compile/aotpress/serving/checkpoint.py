@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from ..core import locks
 from ..core.collector import without_collections
 from ..errors import DamagedError, NewerFormatError, StoreError, summary
 from ..format.checkpoint import FILE, CheckpointIndex, QuantizedComponent
@@ -53,7 +54,7 @@ def from_quantized(
 
 
 def _downloaded(source: str, revision: str | None, token: str | None) -> Path:
-    repo = model_repo(source)
+    repo = model_repo(source, or_a_folder=True)
     download = partial(snapshot_download, repo.id, revision=revision or repo.revision, token=token)
     _index(Path(requests.call(f"read {repo.id}", partial(download, allow_patterns=FILE))), source)
     return Path(requests.call(f"download {repo.id}", download))
@@ -86,7 +87,11 @@ def _component(folder: Path, cls: list[str], index: QuantizedComponent) -> nn.Mo
         if attribute in layer._parameters:
             if tensor.shape != getattr(layer, attribute).shape:
                 raise ValueError(f"`{key}` has another shape than its config says")
-            setattr(layer, attribute, parameters.setdefault(original, nn.Parameter(tensor)))
+            setattr(
+                layer,
+                attribute,
+                parameters.setdefault(original, nn.Parameter(tensor, tensor.is_floating_point())),
+            )
         elif path in index.layers:
             owned[path][attribute] = tensor
         else:
@@ -113,7 +118,7 @@ def _class(library: str, name: str, kind: Any) -> Any:
 
 def _without_weights(folder: Path, library: str, name: str) -> Any:
     cls = _class(library, name, diffusers.ModelMixin | transformers.PreTrainedModel)
-    with init_empty_weights(include_buffers=False):
+    with locks.empty_weights, init_empty_weights(include_buffers=False):
         if hasattr(cls, "load_config"):
             return cls.from_config(cls.load_config(folder))
         made = cls(cls.config_class.from_pretrained(folder))

@@ -18,7 +18,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from ..config import suggestion
-from ..core.locks import process_lock
+from ..core import locks
 from ..errors import ConfigError
 from ..precision.emulation import is_emulating
 from .components import library_class
@@ -28,8 +28,6 @@ _MAX_DRAWN = 2**22
 """A CPU draws on one core, which takes minutes for a whole model. So a larger weight repeats its values."""
 _PERIOD = 65521
 """A prime, so that its rows differ."""
-_CONSTRUCTING = process_lock()
-"""Empty weights and the default dtype hold for the whole process, and the page plans builds in threads."""
 
 
 def make(spec: Any, dtype: torch.dtype, device: str) -> Any:
@@ -74,7 +72,7 @@ def weight_bytes(parts: Iterable[Any]) -> int:
 
 def random_module(construct: Callable[[], nn.Module], dtype: torch.dtype, device: str) -> nn.Module:
     """The weights are made where they are needed: the usual initialisation takes minutes at full size."""
-    with _CONSTRUCTING, init_empty_weights(include_buffers=False), _default_dtype(dtype):
+    with locks.empty_weights, init_empty_weights(include_buffers=False), _default_dtype(dtype):
         module = construct()
     precise = set(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
     if not isinstance(module, transformers.PreTrainedModel) or dtype == torch.float16:

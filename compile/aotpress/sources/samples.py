@@ -64,6 +64,12 @@ class Sample:
         )
         return 10 * math.log10(255**2 / error) if error else None
 
+    @property
+    def flat_psnr(self) -> float:
+        """The PSNR that frames of their own mean colours would have."""
+        variance = np.mean([np.asarray(frame, np.float32).var(axis=(0, 1)) for frame in self.frames])
+        return 10 * math.log10(255**2 / variance)
+
     def ssim(self, other: Sample) -> float | None:
         """The SSIM of the luma, averaged over the frames. None for frames smaller than its window."""
         from skimage.metrics import structural_similarity

@@ -20,5 +20,5 @@ def eager(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 class _Dequantizing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) == 3 and Fp8.is_torchaos(weight := args[1]):
-            args = args[0], Fp8().dequantize(vars(weight), weight.dtype), args[2]
+            args = args[0], Fp8().dequantize(vars(weight), args[0].dtype), args[2]
         return func(*args, **(kwargs or {}))
