@@ -37,7 +37,7 @@ def unpacked(name, folder):
     return folder
 
 
-CHANGED = r"(wan22|qwen-image(?!-whole)).*|flux(?!2).*-(fp8|fast)|fibo2-fast"
+CHANGED = r"(wan22|qwen-image(?!-whole)).*|flux.*-(fp8|fast)|fibo2-fast"
 """Shipped configs whose packages CHANGELOG.md asks to build again."""
 
 

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import aotpress
 import toys
 from aotpress.core.modules.structure import Structure
-from aotpress.precision.apply import quantize
 from subjects import changes
 
 DTYPE = torch.bfloat16 if toys.DEVICE == "cuda" else torch.float32
@@ -279,9 +279,9 @@ def test_a_row_of_zeros_stays_finite_in_fp8(tmp_path):
     assert (report.compiled_calls, report.eager_calls) == (1, 1)
 
 
-def test_what_torch_compile_leaves_on_quantised_weights_is_no_change():
+def test_what_torch_compile_leaves_on_torchaos_weights_is_no_change():
     block = toys.stack(dtype=torch.bfloat16).blocks[0]
-    quantize(dict(block.named_modules()), {"": "int8"})
+    quantize_(block, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
     before = Structure(block).entries
     torch.compile(block, backend="eager")(*toys.inputs(dtype=torch.bfloat16))
     assert "_dynamo_static_input_type" in vars(block.up.weight)

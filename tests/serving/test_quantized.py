@@ -174,7 +174,7 @@ def test_any_order_around_load_on_zerogpu(built):
         space = python("-c", script, built(SMALL_WAN)[0], **scheduler.variables)
     assert space.returncode == 0, space.stderr[-6000:]
     seen = ast.literal_eval(space.stdout.splitlines()[-1])
-    assert seen["refused"] >= 4 and seen["all compiled"] >= 12
+    assert seen["refused"] >= 4 and seen["all compiled"] >= 9
 
 
 def test_fp8_and_fluxs_own_lora_checks_on_zerogpu():

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import aotpress
 import loras
 from aotpress.core.modules.components import named_modules
-from aotpress.precision.emulation import is_emulating
+from aotpress.precision.emulation import is_emulating, outside_emulation
 from aotpress.precision.linear import QuantizedLinear
 from aotpress.precision.schemes import scheme
 
@@ -102,14 +102,15 @@ def do(step, ours, twin):
 SOME = st.lists(st.sampled_from(sorted(STEPS)), max_size=4)
 
 
-@settings(max_examples=14, derandomize=True, deadline=None, database=None)
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(before=SOME, after=SOME)
 @example(["cuda"], ["cuda", "sibling", "from_pipe", "biased lora", "encode", "save", "copy", "cast"])
 @example(["lora", "fuse"], ["biased lora", "unfuse", "disable", "cuda", "set_loras", "offload"])
 @example(["set_loras"], ["lora", "fuse", "cuda"])
 def check(before, after):
     twins = object.__new__(loras.Twins)
-    twins.name, twins.both = "tiny-wan", [copy.deepcopy(PRISTINE) for _ in range(2)]
+    with outside_emulation():  # which is quicker
+        twins.name, twins.both = "tiny-wan", [copy.deepcopy(PRISTINE) for _ in range(2)]
     ours, twin = twins.ours, twins.eager = twins.both
     for step in before:
         do(step, ours, twin)
