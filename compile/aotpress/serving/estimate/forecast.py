@@ -127,7 +127,7 @@ def _inputs(guard: Guard, candidate: Candidate, call: Call, sizes: Mapping[str, 
     with without_subclass_dispatch():
         is_current = kept and kept.holds_at(sizes) and all(check(call) for check in kept.watch.checks)
     if not (kept and is_current):
-        watch = Watch()
+        watch = Watch(guard.current_snapshots())
         try:
             kept = _Kept(candidate.matcher.inputs(guard.module, call, sizes, watch), watch)
         except GuardError as error:

@@ -110,6 +110,9 @@ class Guard(ForwardWrapper):
             if candidate.with_lora and on_zerogpu():
                 peft_layers.prepare()
 
+    def current_snapshots(self) -> dict[Current, Hashable]:
+        return {each: kind for each, kind in self._snapshots.copy().items() if each.snapshot.is_unchanged()}
+
     def install(self) -> None:
         if previous := guard_of(self.module):
             previous.remove()
@@ -174,9 +177,7 @@ class Guard(ForwardWrapper):
         return now == then
 
     def _new_route(self, call: Call) -> _Route:
-        snapshots = {
-            each: kind for each, kind in self._snapshots.copy().items() if each.snapshot.is_unchanged()
-        }
+        snapshots = self.current_snapshots()
         if len(snapshots) < len(self._snapshots) or len(self._routes) >= _MAX_ROUTES:
             self._routes = {}
         reasons = []
