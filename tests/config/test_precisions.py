@@ -118,3 +118,13 @@ def test_fast_has_the_whole_pipeline_in_8_bits_and_fp8_leaves_the_rest_alone():
     paths = ("targets.norm1", "text_encoder_2")
     rules = [list(map(read_config(f"flux-dev-{each}").quantize.get, paths)) for each in ("fp8", "fast")]
     assert rules == [["none", None], ["int8", "int8"]]
+
+
+def test_the_axes_of_a_text_encoder_take_the_place_of_the_denoisers():
+    config = read_config("flux-dev-fast")
+    assert set(config.axes_of("text_encoder_2.encoder.block.3")) == {
+        "prompt_tokens",
+        "prompts",
+        "text_tokens",
+    }
+    assert set(config.axes_of("transformer.transformer_blocks.3")) == {"image_tokens", "text_tokens", "batch"}

@@ -448,10 +448,17 @@ class Config(_ModelTable):
         return PrecisionPlan(quantization=self.quantize, attention=self.attention)
 
     def axes_of(self, target: str) -> dict[str, Axis]:
+        """An axis that names the module takes the place of one without `targets` that has the same dim."""
+        own = [
+            axis
+            for axis in self.axes.values()
+            if any(path_matches(each, target) for each in axis.targets or ())
+        ]
+        taken = {dim for axis in own for dim in axis.dims}
         return {
             name: axis
             for name, axis in self.axes.items()
-            if not axis.targets or any(path_matches(each, target) for each in axis.targets)
+            if axis in own or (not axis.targets and taken.isdisjoint(axis.dims))
         }
 
     def settings(self) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Mapping
 from numbers import Real
@@ -27,7 +26,7 @@ def set_loras(pipe: Any, loras: Mapping[Any, float]) -> None:
         raise LoraError(f"Expected a dict, not a {type(loras).__name__}", 'Write it as {"owner/ink": 0.8}.')
     layers, adapters = layers_of(pipe), defaultdict[nn.Module, list[Adapter]](list)
     for source, scale in loras.items():
-        lora = source if isinstance(source, Lora) else Lora(os.fspath(source))
+        lora = source if isinstance(source, Lora) else Lora(str(source))
         if not (isinstance(scale, Real) and math.isfinite(scale)):
             raise LoraError(f"The scale of {lora.source} is {scale!r}", "Give a number, such as 0.8.")
         file = file_of(pipe, layers, lora)
