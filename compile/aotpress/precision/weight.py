@@ -24,17 +24,8 @@ _METADATA = frozenset(
     (
         *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride", "layout"),
         *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "storage_offset"),
-        *(
-            "requires_grad",
-            "grad",
-            "grad_fn",
-            "is_leaf",
-            "is_sparse",
-            "is_nested",
-            "is_quantized",
-            "_version",
-        ),
-        *("is_conj", "is_neg", "is_inference", "__hash__"),
+        *("requires_grad", "grad", "grad_fn", "is_leaf", "is_inference", "_version", "__hash__"),
+        *("is_sparse", "is_nested", "is_quantized", "is_conj", "is_neg"),
     )
 )
 _LOCATION = frozenset(("device", "is_cpu", "is_cuda", "is_meta", "get_device", "untyped_storage"))
