@@ -3,7 +3,6 @@
 import ast
 import copy
 import io
-import os
 
 import pytest
 import torch
@@ -167,7 +166,7 @@ def test_one_expert_alone_is_told_of_the_text_encoder(built):
     assert aotpress.load(pipe, store, strict=True).reasons == []
 
 
-@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="it runs the package on the CPU")
+@pytest.mark.skipif(toys.DEVICE != "cpu", reason="it runs the package on the CPU")
 def test_any_order_around_load_on_zerogpu(built):
     script = PREAMBLE + (SUPPORT / "quantized_orders.py").read_text()
     with FakeScheduler() as scheduler:
