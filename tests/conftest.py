@@ -190,6 +190,8 @@ def built(shared_store):
     def fill(name, store):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            # Or a busy machine's timings would decide whether the package has its VAE.
+            patch.setattr("aotpress.building.package.speedup", lambda graphs: 2.0)
             (result,) = workflow.run([read_config(name)], open_store(store), print)
         assert (result.status, result.error) == ("published", None)
 

@@ -65,7 +65,10 @@ def test_a_spoilt_sample_fails(built, spoil, bounds, reason):
 
 def test_in_8_bits_on_real_weights_a_broken_picture_fails_by_default(built, tmp_path):
     (store, exact), flux = built("tiny-flux"), workload("tiny-flux")
-    eager, package = eager_sample(flux, LOG), exact.model_copy(update={"attention": "8bit"})
+    eager, package = (
+        eager_sample(flux, LOG),
+        exact.model_copy(update={"quantization": {"text_encoder": "int8"}}),
+    )
     arguments = (flux, eager, package)
     folder = shutil.copytree(store / package.folder, tmp_path / "package")
     assert compared_samples(*arguments, Gate(), folder, LOG, is_trained=True).ssim > 0.99
