@@ -18,7 +18,7 @@ from ..precision.schemes.base import MIN_AMAX
 
 def torchao_weights(model: Any, config: Config) -> Iterator[tuple[nn.Linear, Tensor]]:
     modules = named_modules(model)
-    for _, layer, name in covered(modules, quantization_rules(config, modules, targets_of(model, config))):
+    for layer, name in covered(modules, quantization_rules(config, modules, targets_of(model, config))):
         yield layer, nn.Parameter(_quantized(layer.weight.detach(), name), requires_grad=False)
 
 

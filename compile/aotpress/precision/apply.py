@@ -31,7 +31,7 @@ def quantize(modules: Mapping[str, nn.Module], rules: Rules, keep: Collection[nn
     """Quantise in place. Returns the former weights of the layers in `keep`; the others are freed."""
     originals: Originals = {}
     try:
-        for _, layer, name in covered(modules, rules):
+        for layer, name in covered(modules, rules):
             if layer in keep:
                 originals[layer] = layer.weight
             set_weight(layer, scheme(name).quantized(layer.weight))
@@ -58,13 +58,13 @@ def unquantized(originals: Originals) -> Iterator[None]:
         swap(quantized)
 
 
-def covered(modules: Mapping[str, nn.Module], rules: Rules) -> Iterator[tuple[str, nn.Linear, str]]:
-    """The layers that are still to be quantised, each with its path and its scheme."""
+def covered(modules: Mapping[str, nn.Module], rules: Rules) -> Iterator[tuple[nn.Linear, str]]:
+    """The layers that are still to be quantised, each with its scheme."""
     for path, layer in modules.items():
         is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
         name = scheme_of(path, rules) if is_plain else NONE
         if isinstance(layer, nn.Linear) and name != NONE and scheme(name).takes(layer.weight):
-            yield path, layer, name
+            yield layer, name
 
 
 def _covers(pattern: str, path: str) -> bool:

@@ -39,10 +39,6 @@ def names_for(weights: Iterable[Tensor]) -> frozenset[str]:
     return frozenset(name for weight in weights for name in SCHEMES if scheme(name).owns(weight))
 
 
-def owner_of(weight: Tensor) -> Scheme | None:
-    return next((each for each in map(scheme, SCHEMES) if each.owns(weight)), None)
-
-
 def is_quantized(weight: object) -> bool:
     """Whether it is a `QuantizedWeight`, or one of torchao's tensors in whatever scheme."""
     return (type(weight).__module__, type(weight).__name__) == _OURS or is_torchaos(weight)
