@@ -60,8 +60,10 @@ def publish(
     settings = {"name": name, "targets": targets, "quantize": quantize, "axes": axes, "gate": gate}
     settings |= {"passes": passes, "lora": lora, "attention": attention, "auxiliary": auxiliary}
     config = validated({key: value for key, value in settings.items() if value is not None}, "publish")
-    if config.gate.psnr:
-        raise ConfigError("`publish` makes no samples, so `gate.psnr` would bound nothing. Remove it.")
+    if config.gate.quality:
+        raise ConfigError(
+            "`publish` makes no samples, so `gate.psnr` or `gate.ssim` would bound nothing. Remove it."
+        )
     store, workload, log = open_store(to, token, private), LiveWorkload(model, examples), Log(name, to_logger)
     with as_build_errors(name):
         with lora_removed(*targets_of(model, config).values()):  # a package serves any

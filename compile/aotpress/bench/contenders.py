@@ -18,6 +18,7 @@ from ..compiler.capture.calls import CallGroup, capture, first_call
 from ..compiler.shapes.dynamic import dynamic_dims
 from ..config import Config, read_config
 from ..config.precisions import lineage
+from ..config.schema import Search
 from ..core.calls.call import Call
 from ..environment import detect
 from ..errors import BuildError
@@ -27,6 +28,7 @@ from ..precision.attention import FULL
 from ..precision.presets import PRECISIONS, split_name
 from ..serving.guard.guard import Guard
 from ..serving.load.loader import load, report
+from ..serving.lossy.plan import plan_of
 from ..serving.report import Report
 from ..sources.base import Workload
 from ..store import Location
@@ -162,6 +164,8 @@ class Aotpress(Eager):
     def attach(self, setup: Setup) -> None:
         # Strict, so that what is timed did run compiled.
         load(setup.workload.model, setup.source or setup.folder, name=setup.config.name, strict=True)
+        if (plan := plan_of(setup.workload.model)) and (misfit := plan.misfit()):
+            raise BuildError(f"{setup.config.name} would skip no work: {misfit}")
 
     def warm_up(self, setup: Setup, request: Callable[[], object]) -> None:
         """`strict` does not cover auxiliary modules, so their calls are counted."""
@@ -187,14 +191,19 @@ CONTENDERS = {
     "aotpress": Aotpress(),
     "fallback": Fallback(),
 }
-NAMES = [*CONTENDERS, *(f"{name}-{precision}" for precision in PRECISIONS for name in CONTENDERS)]
+_SHARED_PRECISIONS = [each for each in PRECISIONS if each != "tuned"]
+NAMES = [
+    *CONTENDERS,
+    *(f"{name}-{each}" for each in _SHARED_PRECISIONS for name in CONTENDERS),
+    "aotpress-tuned",
+]
 DEFAULT = ("eager", "torch.compile", "spaces", "aotpress")
 
 
 def config_for(name: str, config: Config) -> Config:
     """`config` in the precision that a contender's name ends in, as a build of that name would read it."""
     if name == "eager":
-        return config.model_copy(update={"quantize": {}, "attention": FULL})
+        return config.model_copy(update={"quantize": {}, "attention": FULL, "tuning": Search()})
     if (precision := split_name(name)[1]) in (None, *lineage(config.precision)):
         return config
     file = config.file.with_stem(f"{config.file.stem}-{precision}")

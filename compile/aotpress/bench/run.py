@@ -8,6 +8,7 @@ import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,13 +29,17 @@ from ..core.modules.components import components
 from ..core.modules.forward import PATCHED
 from ..core.timing import milliseconds, seconds
 from ..environment import detect
+from ..errors import BuildError
 from ..events import Log
 from ..format.manifest import digest
 from ..precision.apply import Originals, swap
 from ..precision.plan import PrecisionPlan
 from ..precision.presets import split_name
 from ..precision.schemes import names_for, scheme
+from ..serving import postprocessing
 from ..serving.guard.guard import guard_of
+from ..serving.lossy.plan import plan_of
+from ..serving.lossy.steps import HOOK
 from ..sources.base import SampledWorkload
 from ..sources.components import dtype_of
 from ..store import Location, open_store
@@ -95,6 +100,8 @@ class _ContenderState:
     scalings: dict[Any, dict[str, Any]] = field(default_factory=dict)
     """The scales of the LoRA layers. Hot-swapping makes them tensors."""
     components: dict[str, nn.Module] = field(default_factory=dict)
+    loop_hook: object = None
+    """That of a tuned plan."""
 
 
 def bench(
@@ -156,7 +163,7 @@ class Benchmark:
         self._folder = folder
         self._log = log
         self._targets = targets_of(workload.model, config)
-        self._denoiser, self.step = denoising_step(workload, config)
+        self._denoiser, self._call = denoising_step(workload, config)
         self._request = partial(workload.request, steps) if steps else None
         self._components = components(workload.model) if steps else {}
         self._lora_rank = lora_rank
@@ -173,6 +180,12 @@ class Benchmark:
         self.starts: dict[str, tuple[Config, Location | None]] = {}
         """For the contenders that are also timed in a fresh process, the config and the store."""
         self.switch("")
+
+    def step(self) -> object:
+        """With a tuned plan, as the first step of a request."""
+        model = self._workload.model
+        with model.progress_bar(total=plan.schedule.steps) if (plan := plan_of(model)) else nullcontext():
+            return self._call()
 
     def add(self, name: str) -> BenchmarkResult:
         """Build one contender. If that fails, its result says why."""
@@ -191,6 +204,10 @@ class Benchmark:
         state = self._states.get(name)
         swap(self._originals | (state.weights if state else {}))
         self._put(self._components | (state.components if state else {}))
+        model = self._workload.model
+        (postprocessing.install if name.startswith("aotpress") else postprocessing.remove)(model)
+        vars(model).pop(HOOK, None)
+        vars(model).update({HOOK: state.loop_hook} if state and state.loop_hook else {})
         for layer, scaling in self._scalings.items():
             layer.scaling = state.scalings[layer] if state else dict(scaling)
         for module in self._targets.values():
@@ -255,14 +272,21 @@ class Benchmark:
 
     def _prepare(self, name: str, state: _ContenderState) -> None:
         contender, config = CONTENDERS[split_name(name)[0]], config_for(name, self._config)
-        config.plan.require_support(detect())
-        is_ours = name.startswith("aotpress")
-        plan = config.plan if is_ours else PrecisionPlan(quantization=config.quantize)
-        state.result.precision = plan.label or self._config.dtype
-        published = (
-            is_ours and state_of(config.build_key(), self._store.listing(), detect()).status == "published"
+        is_ours, found = (
+            name.startswith("aotpress"),
+            state_of(config.build_key(), self._store.listing(), detect()),
         )
-        source = str(self._store) if published else None
+        published = found.manifest if is_ours and found.status == "published" else None
+        source, config = str(self._store) if published else None, config.fitted_to(detect())
+        plan = config.plan if is_ours else PrecisionPlan(quantization=config.quantize)
+        if is_ours and config.tuning.enabled:
+            if not published:
+                raise BuildError(
+                    f"{self._store} has no current {config.name}. Run `aotpress build` for it first."
+                )
+            config = config.with_plan(plan := published)
+        config.plan.require_support(detect())
+        state.result.precision = plan.label or self._config.dtype
         if self._request:
             state.components = self._own_components(config)
             self._put(state.components)
@@ -304,6 +328,7 @@ class Benchmark:
         state.result.build_seconds = (
             None if published or name.startswith(("eager", "fallback")) else float(clock.read_text())
         )
+        state.loop_hook = vars(self._workload.model).get(HOOK)
         state.scalings = self._lora.scalings() if self._lora else {}
         for module in self._targets.values():
             state.patches[module] = {key: value for key, value in vars(module).items() if key in _PATCHES}

@@ -8,13 +8,14 @@ import torch
 
 from ..compiler.graphs.progress import ProgressTracker
 from ..config import Config
-from ..environment import detect, on_zerogpu
+from ..environment import Environment, detect, on_zerogpu
 from ..events import Log
-from ..format.manifest import BuildKey
+from ..format.manifest import BuildKey, Samples, VerifiedPackage
 from . import rebuild
 from .package import compiling, make_manifest, open_compiler, submit_unquantized
 from .request import AlreadyPublished, BuildOutcome, BuildRequest
 from .samples import compared_samples, eager_sample
+from .tuning.package import tuned_package
 
 
 def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
@@ -27,6 +28,28 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
     began, call = time.perf_counter(), request.call
     progress = ProgressTracker(call.seconds, call.progress_file, call.compiles_only)
     log.info(f"building {environment.variant} on {environment.hardware}")
+    package, samples = (tuned_package if config.tuning.enabled else _package)(
+        request, environment, progress, log
+    )
+    rebuild.write_files(config, folder)
+    return make_manifest(
+        package,
+        config,
+        build_key,
+        model_commit=source.commit,
+        samples=samples,
+        gpu_seconds=round(call.earlier_seconds + time.perf_counter() - began, 1),
+        peak_gb=round(torch.cuda.max_memory_allocated() / 1e9, 1) if environment.cuda else None,
+        gpu_size=request.time.size if on_zerogpu() else None,
+        command=rebuild.command(config, build_key),
+    )
+
+
+def _package(
+    request: BuildRequest, environment: Environment, progress: ProgressTracker, log: Log
+) -> tuple[VerifiedPackage, Samples | None]:
+    source, build_key, folder, call = request.source, request.build_key, request.folder, request.call
+    config = source.config
     built = _for_the_format(config, build_key, log)
     with open_compiler(
         config, build_key, environment, folder, request.cache, progress, log, request.weight_bytes
@@ -45,22 +68,8 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
                 eager = eager_sample(workload, log)
             package = compilation.finish()
     del compilation, compiler, early  # they hold the captured calls and some unquantised weights
-    samples = compared_samples(
-        workload, eager, package, config.gate, folder, log, build_key.weights == "real"
-    )
-
-    rebuild.write_files(config, folder)
-    return make_manifest(
-        package,
-        config,
-        build_key,
-        model_commit=source.commit,
-        samples=samples,
-        gpu_seconds=round(call.earlier_seconds + time.perf_counter() - began, 1),
-        peak_gb=round(torch.cuda.max_memory_allocated() / 1e9, 1) if environment.cuda else None,
-        gpu_size=request.time.size if on_zerogpu() else None,
-        command=rebuild.command(config, build_key),
-    )
+    is_trained = build_key.weights == "real"
+    return package, compared_samples(workload, eager, package, config.gate.quality, folder, log, is_trained)
 
 
 def _for_the_format(config: Config, build_key: BuildKey, log: Log) -> Config:

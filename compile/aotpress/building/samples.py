@@ -6,17 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..compiler.verify.gate import loaded
-from ..config import Gate
 from ..errors import ConfigError, GateError
 from ..events import Log
 from ..format.manifest import Samples, VerifiedPackage
+from ..format.tuning import Quality
 from ..sources.base import SampledWorkload
-from ..sources.samples import Sample
+from ..sources.samples import SEED, Sample
 
 
-def eager_sample(workload: SampledWorkload, log: Log) -> Sample | None:
+def eager_sample(
+    workload: SampledWorkload, log: Log, seed: int = SEED, prompt: str | None = None
+) -> Sample | None:
     with log.stage("sample with eager"):
-        sample = workload.sample()
+        sample = workload.sample(seed, prompt)
     if sample and sample.is_flat:
         raise GateError(
             "Eager's sample has one colour, so it can verify nothing. Check `dtype` and the first example."
@@ -28,7 +30,7 @@ def compared_samples(
     workload: SampledWorkload,
     eager: Sample | None,
     package: VerifiedPackage,
-    bounds: Gate,
+    bound: Quality | None,
     folder: Path,
     log: Log,
     is_trained: bool = False,
@@ -43,8 +45,10 @@ def compared_samples(
             f"The sample did not run compiled: {reason}. Raise `capture_steps`, so that capture sees it."
         )
     if eager is None or compiled is None:
-        if bounds.psnr:
-            raise ConfigError("The model makes no pictures, so `gate.psnr` would bound nothing. Remove it.")
+        if bound:
+            raise ConfigError(
+                "The model makes no pictures, so `gate.psnr` or `gate.ssim` would bound nothing. Remove it."
+            )
         return None
     if compiled.is_flat:
         raise GateError("The AOTI sample has one colour, and eager's does not. Nothing was published.")
@@ -52,20 +56,28 @@ def compared_samples(
     with ThreadPoolExecutor() as pool:  # for a video each takes seconds, and the GPU is still held
         eager_file = pool.submit(eager.save, folder / "samples", "eager")
         aoti_file = pool.submit(compiled.save, folder / "samples", "aoti")
-        psnr, ssim = eager.psnr(compiled), eager.ssim(compiled)
-    likeness = "identical" if psnr is None else f"PSNR {psnr:.1f} dB" + (f", SSIM {ssim:.3f}" if ssim else "")
+        quality = eager.quality(compiled)
     log.info(
-        f"samples: {likeness}, from {report.compiled_calls} compiled and {report.eager_calls} eager calls"
+        f"samples: {quality}, from {report.compiled_calls} compiled and {report.eager_calls} eager calls"
     )
-    if psnr is not None and bounds.psnr and psnr < bounds.psnr:
-        raise GateError(
-            f"The AOTI sample has {psnr:.1f} dB against eager's, and `gate.psnr` asks for {bounds.psnr:g}. "
-            "Nothing was published."
-        )
-    has_default_bound = is_trained and package.label and not bounds.psnr
+    if bound:
+        _require(quality, bound)
+    psnr, has_default_bound = quality.psnr, is_trained and package.label and not bound
     if psnr is not None and has_default_bound and psnr < (floor := eager.flat_psnr):
         raise GateError(
             f"The AOTI sample has {psnr:.1f} dB against eager's, and a picture of one colour would have "
             f"{floor:.1f}. Nothing was published. Quantise fewer layers, or set `gate.psnr` yourself."
         )
-    return Samples(eager=eager_file.result(), aoti=aoti_file.result(), psnr=psnr, ssim=ssim)
+    return Samples(eager=eager_file.result(), aoti=aoti_file.result(), psnr=psnr, ssim=quality.ssim)
+
+
+def _require(found: Quality, bound: Quality) -> None:
+    if bound.ssim and found.ssim is None:
+        raise ConfigError("The sample is too small to have an SSIM. Remove `gate.ssim`.")
+    for key, figure in (("psnr", "{:.1f} dB"), ("ssim", "an SSIM of {:.3f}")):
+        value, least = getattr(found, key), getattr(bound, key)
+        if value is not None and least and value < least:
+            raise GateError(
+                f"The AOTI sample has {figure.format(value)} against eager's, and `gate.{key}` asks for "
+                f"{least:g}. Nothing was published."
+            )

@@ -17,7 +17,7 @@ from ..core.timing import kernel_timings
 from ..environment import Environment
 from ..events import Log
 from ..kernels.attention.calls import Attention, AttentionCalls
-from ..precision.attention.base import AttentionBackend
+from ..precision.attention.base import AttentionBackend, SparseBackend
 
 _FALLBACKS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ORDERS = {"flash": _FALLBACKS, "cudnn": [SDPBackend.CUDNN_ATTENTION, *_FALLBACKS]}
@@ -30,6 +30,8 @@ class Choice(NamedTuple):
     """The name of the SDPA backend."""
     replaced: tuple[int, ...] = ()
     """Among the module's calls of attention, those that run in the plan's backend."""
+    sparse: tuple[int, ...] = ()
+    """Those among them that can skip tiles."""
 
 
 class AttentionChooser:
@@ -55,7 +57,9 @@ class AttentionChooser:
             for each, indices in kinds:
                 if backend and backend.supports(each) and self._gains_from(backend, each, sdpa):
                     replaced += indices
-        return Choice(sdpa, tuple(sorted(replaced)))
+        square = {index for each, indices in kinds if each.is_square() for index in indices}
+        sparse = square.intersection(replaced) if isinstance(backend, SparseBackend) else ()
+        return Choice(sdpa, tuple(sorted(replaced)), tuple(sorted(sparse)))
 
     def _fastest_sdpa(self, call: Attention) -> str:
         """torch prefers cuDNN by a list of architectures that ZeroGPU's is not on."""

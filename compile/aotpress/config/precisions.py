@@ -29,8 +29,9 @@ def at_precision(table: dict[str, Any], precision: object, label: str) -> dict[s
     config, done = validated(asked, label), lineage(table.get("precision"))
     if (wanted := lineage(config.precision))[: len(done)] != done:
         raise ConfigError(f"{label} is in the precision {done[-1]}, so it cannot be in {precision}.")
+    left_out = ("extends", "description", "keeps", *_preset(wanted[-1]).get("keeps", ()))
     for name in wanted[len(done) :]:
-        changes = {key: each for key, each in _preset(name).items() if key not in ("extends", "description")}
+        changes = {key: each for key, each in _preset(name).items() if key not in left_out}
         if "quantize" in table:  # `targets = "fp8"` would replace an unquoted `targets.norm = "none"`
             table = table | {"quantize": flat(table["quantize"])}
         table = merged(merged(table, changes), config.precisions.get(name, {}))

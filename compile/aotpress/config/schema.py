@@ -26,12 +26,13 @@ from pydantic import (
     model_validator,
 )
 
-from ..environment import library_versions
+from ..environment import Environment, library_versions
 from ..errors import ConfigError
 from ..events import redact
 from ..format.graph import Check
 from ..format.manifest import BuildKey, Weights, digest
 from ..format.record import Name
+from ..format.tuning import Quality
 from ..hub.links import is_folder, parse_repo
 from ..paths import path_matches
 from ..precision.attention import BACKENDS, FULL
@@ -96,6 +97,13 @@ def _requirement(text: str) -> str:
     if redact(text) != text or re.search(r"://[^/]*:[^/]*@", text):
         raise ValueError("it holds a token or a password, and configs are published. Remove that.")
     return text.strip()
+
+
+def _no_switch(value: Any) -> Any:
+    """pydantic would take `true` for 1."""
+    if isinstance(value, bool):
+        raise ValueError("write a number.")
+    return value
 
 
 def _range(ends: tuple[int, int]) -> tuple[int, int]:
@@ -207,8 +215,13 @@ class Gate(_Table):
     """By output. `*` stands for all of them."""
     quantization_error: PositiveFloat | None = None
     """The bound on a graph's error against the unquantised module."""
-    psnr: PositiveFloat | None = None
+    psnr: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_switch)] | None = None
     """The least that the AOTI sample must have against the unquantised eager one, in decibels."""
+    ssim: Annotated[float, Field(gt=0, le=1), BeforeValidator(_no_switch)] | None = None
+
+    @property
+    def quality(self) -> Quality | None:
+        return Quality(psnr=self.psnr, ssim=self.ssim) if self.psnr or self.ssim else None
 
     @field_validator("maxdiff", mode="before")
     @classmethod
@@ -223,6 +236,44 @@ class Gate(_Table):
     @staticmethod
     def names(output: str, check: Check) -> bool:
         return output == "*" or check.output in (output, f"output.{output}")
+
+
+class Search(_Table):
+    """How the precision `tuned` finds its plan."""
+
+    enabled: bool = False
+    prompts: tuple[str, ...] = Field(default=(), min_length=2)
+    """In turn for the search and for the check of its result. By default, some of general kinds."""
+    samples: Annotated[int, Field(ge=1, le=32)] = 2
+    """For each of the two."""
+    sparsity: bool | float | None = None
+    """True insists on the option, and false leaves it out. A number fixes the share of visited tiles."""
+    cache: bool | float | None = None
+    """Likewise. A number fixes the share of cached steps."""
+
+    @field_validator("sparsity", "cache", mode="before")
+    @classmethod
+    def _is_a_switch_or_a_share(cls, value: Any) -> Any:
+        if not (isinstance(value, bool | None) or (isinstance(value, float) and 0 < value < 1)):
+            raise ValueError("write true, false, or a share between 0 and 1, such as 0.5.")
+        return value
+
+    @property
+    def is_fixed(self) -> bool:
+        """Then nothing is searched, and an option without a number is off."""
+        return isinstance(self.sparsity, float) or isinstance(self.cache, float)
+
+    def allows(self, option: str) -> bool:
+        setting = getattr(self, option)
+        return isinstance(setting, float) if self.is_fixed else setting is not False
+
+    @model_validator(mode="after")
+    def _fixes_both_or_none(self) -> Search:
+        if self.is_fixed and True in (self.sparsity, self.cache):
+            raise ValueError(
+                "with a number for one option nothing is searched. Give the other one a number too."
+            )
+        return self
 
 
 class Video(_Table):
@@ -302,6 +353,7 @@ class Config(_ModelTable):
     lora: bool | None = None
     """Whether the package serves unfused LoRAs. By default it does for a denoiser that can load them."""
     gate: Gate = Gate()
+    tuning: Search = Search()
     inductor: dict[str, bool | int | float | str] = {}
     passes: dict[str, bool] = {}
     """Switches by name. `*` stands for the passes that are not named, and all are on by default."""
@@ -383,6 +435,8 @@ class Config(_ModelTable):
     def _bounds_only_what_it_has(self) -> Config:
         if self.gate.quantization_error and not any(self.plan.loss):
             raise ValueError("`gate.quantization_error` bounds nothing without `quantize` or `attention`.")
+        if self.attention == "sparse" and not self.tuning.enabled:
+            raise ValueError("sparse attention needs a tuned plan. Use the precision `tuned`.")
         if (self.downloads or self.requirements) and not self.setup:
             raise ValueError("`downloads` and `requirements` are for a `setup`. Add one, or remove them.")
         return self
@@ -446,6 +500,20 @@ class Config(_ModelTable):
     def plan(self) -> PrecisionPlan:
         """Its rules may still have the word `targets`."""
         return PrecisionPlan(quantization=self.quantize, attention=self.attention)
+
+    def with_plan(self, plan: PrecisionPlan) -> Config:
+        return self.model_copy(update={"quantize": plan.quantization, "attention": plan.attention})
+
+    def fitted_to(self, environment: Environment) -> Config:
+        """A tuned config without what cannot run there. On a CPU, quantising would gain no time."""
+        if not self.tuning.enabled:
+            return self
+        plan = self.plan
+        quantizes = environment.cuda and all(each.runs_on(environment) for each in plan.schemes)
+        attention = self.attention if plan.backend and plan.backend.runs_on(environment) else FULL
+        return self.with_plan(
+            PrecisionPlan(quantization=self.quantize if quantizes else {}, attention=attention)
+        )
 
     def axes_of(self, target: str) -> dict[str, Axis]:
         """An axis that names the module takes the place of one without `targets` that has the same dim."""

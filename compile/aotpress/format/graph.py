@@ -25,7 +25,7 @@ from .versions import FutureFormatError
 
 _MAX_CHECKS = 64
 
-KNOWN_REQUIREMENTS = frozenset(("result_orders",))
+KNOWN_REQUIREMENTS = frozenset(("result_orders", "sparse_attention"))
 
 
 def _permutation(order: tuple[int, ...]) -> tuple[int, ...]:
@@ -113,6 +113,8 @@ class ExportedGraph(Record):
     """The attention kernel that measured fastest, and that tracing preferred."""
     quantized_attention: tuple[int, ...] = ()
     """Among the module's calls of attention, those that run in the package's attention backend."""
+    sparse_attention: tuple[int, ...] = ()
+    """Those among them that can skip tiles. With any, it takes a `Sparsity` after the numbers."""
     matches: dict[str, int] = Field(default_factory=dict)
     """For each pass that applied, how many operations it replaced."""
 

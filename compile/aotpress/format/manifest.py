@@ -16,6 +16,7 @@ from ..precision.plan import PrecisionPlan
 from . import versions
 from .graph import Check, CompiledGraph, Graph, require_known, speedup
 from .record import Name, Record
+from .tuning import Tuning
 
 FILE = "manifest.json"
 MAX_BYTES = 1_000_000
@@ -83,6 +84,14 @@ class Package(PrecisionPlan):
     """Why some blocks did not compile. They run eager."""
     splits: tuple[str, ...] = ()
     """Why some targets are compiled in parts, and why some of those parts are not compiled."""
+    tuning: Tuning | None = None
+    """For the precision `tuned`. Such a package is loaded only by its name."""
+
+    @property
+    def title(self) -> str:
+        """Its name and its precision."""
+        untuned = ", untuned" if self.tuning and not self.tuning.is_tuned else ""
+        return f"{self.name} ({self.label or 'exact'}{untuned})"
 
     @property
     def folder(self) -> str:

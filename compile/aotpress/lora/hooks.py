@@ -60,6 +60,11 @@ def set_hooks(component: nn.Module, adapters: Mapping[nn.Module, Sequence[Adapte
     )
 
 
+def has_loras(component: Any) -> bool:
+    """From `set_loras`."""
+    return HOOK in component._forward_pre_hooks
+
+
 def _set(hooks: Any, with_kwargs: Any, key: str, hook: object) -> None:
     if hook:
         with_kwargs[key], hooks[key] = True, hook

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field
 
 from ..environment import Environment
 from ..errors import SetupError
 from .attention import BACKENDS, FULL, backend
 from .attention.base import AttentionBackend
 from .base import PlanPart
+from .schedule import Schedule
 from .schemes import NONE, SCHEMES, scheme
 from .schemes.base import Scheme
 
@@ -20,8 +21,8 @@ class PrecisionPlan(BaseModel):
     """From a pattern of module paths to the scheme that the linear layers below it are stored in."""
     attention: str = FULL
     """The attention backend."""
-    lossy: dict[str, JsonValue] = Field(default_factory=dict)
-    """By name, the settings of options that skip work. A loader refuses one that it does not know."""
+    lossy: Schedule = Schedule()
+    """The work that a request skips. A loader refuses an option that it does not know."""
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -39,18 +40,18 @@ class PrecisionPlan(BaseModel):
     def label(self) -> str:
         """Like `FP8 + 8-bit attention`, and empty for the model's own precision."""
         unknown = {*self.quantization.values(), self.attention} - {NONE, FULL, *SCHEMES, *BACKENDS}
-        return " + ".join([*(each.label for each in self.parts), *sorted(unknown), *self.lossy])
+        return " + ".join([*(each.label for each in self.parts), *sorted(unknown), *self.lossy.options])
 
     @property
     def loss(self) -> tuple[bool, ...]:
         """Sorts plans by how much they change the pictures. Each is False for the model's own precision."""
-        return bool(self.lossy), self.attention != FULL, bool(self.quantization)
+        return bool(self.lossy.options), self.attention != FULL, bool(self.quantization)
 
     def require_support(self, environment: Environment) -> None:
         """That this process can apply it. An attention backend needs nothing, since it is in the graphs."""
         for name in set(self.quantization.values()) - {NONE, *SCHEMES}:
             raise SetupError(f"This aotpress has no quantisation scheme named {name!r}. Upgrade aotpress.")
-        for name in self.lossy:
+        for name in self.lossy.model_extra or ():
             raise SetupError(f"This aotpress has no lossy option named {name!r}. Upgrade aotpress.")
         for each in self.parts:
             if not each.runs_on(environment):

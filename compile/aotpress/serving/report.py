@@ -15,7 +15,9 @@ logger = logging.getLogger("aotpress")
 
 _MAX_REASONS = 256
 _MAX_PRINTED = 8
-_SHARED = frozenset(("compiled_calls", "eager_calls", "reasons", "patched", "unserved", "__dict__"))
+_SHARED = frozenset(
+    ("compiled_calls", "eager_calls", "reasons", "patched", "unserved", "packages", "__dict__")
+)
 
 _counting = process_lock()
 
@@ -38,6 +40,8 @@ class Report(_WithTally):
     """Why a package was not used, or a call ran eager, each with its cure."""
     unserved: list[str] = field(default_factory=list)
     """Paths of the modules that a package is for, and that do not fit it. They run eager."""
+    packages: list[str] = field(default_factory=list)
+    """The name and the precision of each package that is in use."""
 
     def __post_init__(self) -> None:
         self._tally = Tally()
@@ -54,6 +58,8 @@ class Report(_WithTally):
     def __str__(self) -> str:
         compiled, calls, reasons = self.compiled_calls, self.compiled_calls + self.eager_calls, self.reasons
         patched = f"{len(self.patched)} modules are patched"
+        if self.packages:
+            patched = f"with {' and '.join(self.packages)}, {patched}"
         share = f"{compiled} of {calls} calls ran compiled"
         if self.unserved:  # their calls are not counted, so there is no share of the whole
             patched, share = f"{patched}, {len(self.unserved)} more run eager", f"{share} in the patched ones"
@@ -111,6 +117,7 @@ class CombinedReport(Report):
             eager_calls=sum(each.eager_calls for _, each in parts),
             reasons=list(dict.fromkeys(reason for _, each in parts for reason in each.reasons)),
             unserved=[prefix + path for prefix, each in parts for path in each.unserved],
+            packages=list(dict.fromkeys(title for _, each in parts for title in each.packages)),
         )
 
 

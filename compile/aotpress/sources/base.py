@@ -10,7 +10,7 @@ import torch
 
 from ..config import Config
 from .downloads.checkpoints import Downloader
-from .samples import Sample
+from .samples import SEED, Sample
 
 
 class Workload(Protocol):
@@ -26,8 +26,8 @@ class Workload(Protocol):
 
 
 class SampledWorkload(Workload, Protocol):
-    def sample(self) -> Sample | None:
-        """A full run for people to look at, from the same seed each time."""
+    def sample(self, seed: int = SEED, prompt: str | None = None) -> Sample | None:
+        """A full run of the first example, for people to look at. `prompt` replaces the one that it has."""
 
     def request(self, steps: int) -> Callable[[], object]:
         """The first example with this many steps, for the benchmark. Its inputs are made already."""

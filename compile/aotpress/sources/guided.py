@@ -25,7 +25,7 @@ from ..guided.step import GuidedStep
 from .components import load_component
 from .downloads.checkpoints import Checkpoint, Downloader
 from .random_weights import make, random_like, random_module, weight_bytes
-from .samples import Sample
+from .samples import SEED, Sample
 
 _BACKBONE_PARTS = ("backbone", "tokenizer", "image_processor")
 
@@ -146,8 +146,10 @@ class GuidedWorkload:
             partial(one_step, example, start) for example in self.config.examples for start in self.capture_at
         ]
 
-    def sample(self) -> Sample:
-        return Sample([self.model(**self.config.examples[0])])
+    def sample(self, seed: int = SEED, prompt: str | None = None) -> Sample:
+        example: dict[str, Any] = dict(self.config.examples[0])
+        example |= {"seed": example.get("seed", 0) + seed} | ({"prompts": [prompt]} if prompt else {})
+        return Sample([self.model(**example)])
 
     def request(self, steps: int) -> Callable[[], object]:
         return partial(self.model, **self.config.examples[0] | {"steps": steps})

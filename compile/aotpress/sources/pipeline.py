@@ -28,7 +28,7 @@ from .components import (
 )
 from .downloads.checkpoints import Checkpoint, Downloader
 from .random_weights import make, random_like, weight_bytes
-from .samples import SEED, Sample
+from .samples import SEED, Sample, with_prompt
 from .signatures import require_fitting, require_known, require_numbers
 
 
@@ -146,8 +146,8 @@ class PipelineWorkload:
             short["output_type"] = "latent"
         return [partial(self._run, example, short, seed) for example in self.config.examples]
 
-    def sample(self) -> Sample | None:
-        output = self._run(self.config.examples[0], {"output_type": "np"}, SEED)
+    def sample(self, seed: int = SEED, prompt: str | None = None) -> Sample | None:
+        output = self._run(with_prompt(self.config.examples[0], prompt), {"output_type": "np"}, seed)
         return Sample.of(output, (self.config.video or Video()).fps)
 
     def request(self, steps: int) -> Callable[[], object]:

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..config import Arguments
 from ..errors import GateError
+from ..format.tuning import Quality
 
 SEED = 0
 """The seed of both samples."""
@@ -56,6 +58,9 @@ class Sample:
             first.save(file, save_all=True, append_images=rest, duration=round(1000 / self.fps), quality=90)
         return file.name
 
+    def quality(self, other: Sample) -> Quality:
+        return Quality(psnr=self.psnr(other), ssim=self.ssim(other))
+
     def psnr(self, other: Sample) -> float | None:
         """In decibels, or None for identical samples."""
         pairs = zip(self.frames, other.frames, strict=True)
@@ -78,6 +83,13 @@ class Sample:
             return None
         lumas = ([np.asarray(frame.convert("L")) for frame in each.frames] for each in (self, other))
         return float(np.mean(list(map(partial(structural_similarity, win_size=_SSIM_WINDOW), *lumas))))
+
+
+def with_prompt(example: Arguments, prompt: str | None) -> Arguments:
+    """An example with a list of prompts keeps their number."""
+    if prompt is None or not (own := example.get("prompt")):
+        return example
+    return example | {"prompt": [prompt] * len(own) if isinstance(own, list) else prompt}
 
 
 def drawing(width: int, height: int) -> Image.Image:

@@ -20,7 +20,7 @@ from ..errors import ConfigError
 from .arguments import arguments
 from .base import SampledWorkload
 from .downloads.checkpoints import Downloader
-from .samples import SEED, Sample
+from .samples import SEED, Sample, with_prompt
 from .setup_code import run_setup
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -77,8 +77,9 @@ class ModuleWorkload:
     def examples(self, seed: int) -> Sequence[Callable[[], object]]:
         return [partial(self._run, example, seed) for example in self.config.examples]
 
-    def sample(self) -> Sample | None:
-        return Sample.of(self._run(self.config.examples[0], SEED), (self.config.video or Video()).fps)
+    def sample(self, seed: int = SEED, prompt: str | None = None) -> Sample | None:
+        output = self._run(with_prompt(self.config.examples[0], prompt), seed)
+        return Sample.of(output, (self.config.video or Video()).fps)
 
     def request(self, steps: int) -> Callable[[], object]:
         calls = [self._call(self.config.examples[0], SEED) for _ in range(steps)]

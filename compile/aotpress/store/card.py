@@ -8,6 +8,7 @@ import yaml
 
 from ..format.manifest import Manifest, Stock
 from ..hub.links import is_folder, parse_repo
+from . import plot
 
 FILE = "README.md"
 TAG = "aotpress"
@@ -38,9 +39,17 @@ import aotpress
 aotpress.load(pipe, {source!r})
 ```
 """
-_STOCK = """\
-{mark}
+_TRIALS = """\
+## The plans that `{folder}` tried
 
+The bound is {bound}, against [eager's picture]({folder}/samples/{eager}).{untuned}
+
+![Speed against quality]({folder}/{plot})
+
+| | Plan | Speed-up of a request | Worst sample | |
+|---|---|---|---|---|
+{rows}"""
+_STOCK = """\
 ## `{folder}` without aotpress
 
 ```python
@@ -49,9 +58,7 @@ _STOCK = """\
 
 This loader has no guard. It is right only on that torch version and hardware, for the unchanged model,
 with {limits}.
-Anything else may silently give wrong images.
-
-{mark}"""
+Anything else may silently give wrong images."""
 
 
 def updated(content: bytes | None, built: Manifest, source: str) -> bytes:
@@ -62,14 +69,17 @@ def updated(content: bytes | None, built: Manifest, source: str) -> bytes:
     rows = {line.split("|")[1]: line for line in [*lines, _row(built)] if line.startswith("| [")}
     table = "\n".join([_BEGIN, "", _HEADER, *sorted(rows.values()), "", _END])
     card = card[: old.start()] + table + card[old.end() :] if old else f"{card.rstrip()}\n\n{table}\n"
-    return _with_metadata(_with_stock_snippet(card, built, source), built).encode(errors="surrogateescape")
+    card = _with_trials(_with_stock_snippet(card, built, source), built)
+    return _with_metadata(card, built).encode(errors="surrogateescape")
 
 
 def without(content: bytes, folder: str) -> bytes:
-    """The card without a package's row and snippet."""
-    card, mark = content.decode(errors="surrogateescape"), re.escape(_stock_mark(folder))
+    """The card without a package's row and sections."""
+    card = content.decode(errors="surrogateescape")
     card = _TABLE.sub(lambda table: re.sub(rf"(?m)^\| \[{re.escape(folder)}\].*\n", "", table.group()), card)
-    return re.sub(rf"(?s)\n{mark}.*?{mark}\n?", "", card).encode(errors="surrogateescape")
+    for kind in ("stock", "tuning"):
+        card = _with_section(card, kind, folder, None)
+    return card.encode(errors="surrogateescape")
 
 
 def model_tag(model: str) -> str:
@@ -104,8 +114,34 @@ def _with_metadata(card: str, built: Manifest) -> str:
     return f"---\n{yaml.safe_dump(after, sort_keys=False, allow_unicode=True)}---\n{text}"
 
 
-def _stock_mark(folder: str) -> str:
-    return f"<!-- aotpress:stock {folder} -->"
+def _with_section(card: str, kind: str, folder: str, text: str | None) -> str:
+    """In place of the one that it has of that kind for that package. None removes it."""
+    mark = f"<!-- aotpress:{kind} {folder} -->"
+    before, _, rest = card.partition(mark)
+    _, is_there, after = rest.partition(mark)
+    if text is None:
+        return before.removesuffix("\n") + after.removeprefix("\n") if is_there else card
+    section = f"{mark}\n\n{text}\n\n{mark}"
+    return before + section + after if is_there else f"{card.rstrip()}\n\n{section}\n"
+
+
+def _with_trials(card: str, built: Manifest) -> str:
+    if not ((tuning := built.tuning) and tuning.trials):
+        return _with_section(card, "tuning", built.folder, None)
+    rows = (
+        f"| {number} | {_plain(each.label)}{' **(published)**' * (each == tuning.chosen)} | {each.speedup:.2f}x "
+        f"| {each.quality} | [picture]({built.folder}/samples/{each.picture}) |"
+        for number, each in enumerate(tuning.trials, 1)
+    )
+    text = _TRIALS.format(
+        folder=built.folder,
+        plot=plot.FILE,
+        bound=tuning.bound,
+        untuned="" if tuning.is_tuned else " It is **untuned**: its weights were random.",
+        eager=tuning.eager,
+        rows="\n".join(rows),
+    )
+    return _with_section(card, "tuning", built.folder, text)
 
 
 def _stock_snippet(stock: Stock, variant: str, source: str) -> str:
@@ -123,7 +159,6 @@ def _with_stock_snippet(card: str, built: Manifest, source: str) -> str:
     """A later build without the stock format leaves those files, so it leaves their snippet too."""
     if built.stock is None:
         return card
-    mark = _stock_mark(built.folder)
     limits = [
         *(
             f"{axis} from {low} to {high}"
@@ -133,13 +168,11 @@ def _with_stock_snippet(card: str, built: Manifest, source: str) -> str:
         "every other size and option as in its config",
     ]
     section = _STOCK.format(
-        mark=mark,
         folder=built.folder,
         snippet=_stock_snippet(built.stock, built.stock_variant, source),
         limits=", ".join(dict.fromkeys(limits)),
     )
-    before, _, rest = card.partition(mark)
-    return before + section + rest.partition(mark)[2] if mark in rest else f"{card.rstrip()}\n\n{section}\n"
+    return _with_section(card, "stock", built.folder, section)
 
 
 def _row(built: Manifest) -> str:

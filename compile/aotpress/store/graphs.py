@@ -9,7 +9,8 @@ from __future__ import annotations
 import hashlib
 import hmac
 import os
-from collections.abc import Callable, Iterable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -124,10 +125,23 @@ class GraphCache:
             for key in keys:
                 entry = _read(key, FolderStore(_folder()), _folder().joinpath)
                 files |= _stored(entry, _folder().joinpath, self.store)
+            self.upload_files(files, name, variant)
+
+    def upload_files(self, files: Mapping[str, bytes], name: str, variant: str) -> None:
+        """Whatever else such a build needs."""
+        if self.store and files:
             self.store.create()
             folder = unfinished_folder(name, variant)
             if not self.store.amend({f"{folder}/{file}": each for file, each in files.items()}):
                 raise StoreError(f"{self.store} is gone.")
+
+    def download_files(self, prefix: str, name: str, variant: str, folder: Path) -> None:
+        """Those of `upload_files` whose names start so."""
+        if listing := self.listing:
+            with requests.on_rate_limit(None):
+                for path in listing.metadata_files:
+                    if path.startswith(f"{unfinished_folder(name, variant)}/{prefix}"):
+                        shutil.copyfile(listing.fetch(path), folder / path.rpartition("/")[2])
 
     def _is_usable(self, entry: CachedGraph) -> bool:
         return not ((self.since and entry.created < self.since) or symbols.shortfall(entry.graph.needs))

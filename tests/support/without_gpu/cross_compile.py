@@ -14,7 +14,7 @@ from triton.runtime import Autotuner
 from triton.runtime.jit import mangle_type
 
 
-def assert_fits(function, types, options, capability, shared_kb):
+def assert_fits(function, types, options, capability, shared_kb, spilled_bytes=0):
     """That a kernel compiles within the shared memory and without spills. `options` has its constants too."""
     signature = {name: types.get(name, "constexpr") for name in function.arg_names}
     constants = {name: value for name, value in options.items() if name in signature}
@@ -28,7 +28,7 @@ def assert_fits(function, types, options, capability, shared_kb):
         cubin.write(compiled.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = subprocess.check_output(command, text=True)
-    assert re.search(r"STACK:(\d+)", usage)[1] == "0", usage
+    assert int(re.search(r"STACK:(\d+)", usage)[1]) <= spilled_bytes, usage
     assert compiled.metadata.shared <= shared_kb * 1024
 
 

@@ -14,13 +14,13 @@ def interpret(monkeypatch, *modules):
             if isinstance(jitted, triton.JITFunction):
                 monkeypatch.setattr(module, name, interpreter.InterpretedFunction(jitted.fn))
         monkeypatch.setitem(vars(module), "wrap_triton", lambda kernel: kernel)
-        # It turns a loop's end into an int in a way that NumPy no longer allows.
-        monkeypatch.setitem(vars(module), "range", lambda *ends: range(*map(_int, ends)))
     monkeypatch.setattr(tl, "zeros", lambda shape, dtype: tl.full(shape, 0, dtype))
     for name, combine in (("sum", tl.standard._sum_combine), ("max", tl.standard._elementwise_max)):
         monkeypatch.setattr(
             tl, name, lambda x, axis=None, combine=combine, **how: tl.reduce(x, axis, combine, **how)
         )
+    monkeypatch.setattr(tl, "cumsum", lambda x: tl.associative_scan(x, 0, tl.standard._sum_combine))
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", _keeping_index(interpreter._patch_lang_tensor))
     monkeypatch.setattr(interpreter, "_convert_float", _converted)
     dot = interpreter.InterpreterBuilder.create_dot
     monkeypatch.setattr(
@@ -38,8 +38,14 @@ def _widened(operand):
     return interpreter.TensorHandle(values, tl.float32)
 
 
-def _int(end):
-    return end.handle.data.item() if isinstance(end, tl.tensor) else int(end)
+def _keeping_index(patch):
+    """It turns a loop's end into an int in a way that NumPy no longer allows."""
+
+    def patched(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    return patched
 
 
 def _converted(bits, source, target, _rounding):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from ...format.manifest import BuildKey, Manifest
@@ -31,6 +31,8 @@ _LEAST_SHARE = 2 / 3
 _LONGEST_SHARE = 0.8
 """As in the logs of FLUX, where it is the decoder, and of Wan, where it is the gate with the samples."""
 _AUTOTUNE_FACTOR = 4
+_SEARCH_FACTOR = 4
+"""A search builds up to four precisions, which share graphs, and makes some dozens of samples."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Estimate:
     seconds: int
     least: int
     """Without the margin."""
+    part: int | None = None
+    """For a build that has many parts, the longest."""
 
     @classmethod
     def stated(cls, size: str, seconds: int) -> Estimate:
@@ -52,7 +56,7 @@ class Estimate:
     @property
     def longest_part(self) -> int:
         """What one call has to fit: a graph, or the gate with the samples."""
-        return min(START_SECONDS + int(_LONGEST_SHARE * self.least), self.least)
+        return min(self.part or START_SECONDS + int(_LONGEST_SHARE * self.least), self.least)
 
     def seconds_for(self, quota: float) -> int:
         return int(quota / _QUOTA_FACTORS[self.size])
@@ -60,7 +64,7 @@ class Estimate:
     def within(self, account: Account) -> Estimate:
         """With no more time than this account can get."""
         most = self.seconds_for(CAPS[account])
-        return Estimate(self.size, min(self.seconds, most), min(self.least, most))
+        return Estimate(self.size, min(self.seconds, most), min(self.least, most), self.part)
 
 
 def estimate(config: Config, build_key: BuildKey, earlier: Iterable[Manifest] = ()) -> Estimate:
@@ -75,7 +79,12 @@ def estimate(config: Config, build_key: BuildKey, earlier: Iterable[Manifest] = 
     ]
     last = max(alike, key=lambda each: (each.max_autotune, each.created), default=None)
     factor = _AUTOTUNE_FACTOR if build_key.max_autotune and not (last and last.max_autotune) else 1
+    stated = Estimate.stated(size, factor * config.gpu.seconds)
+    part = stated.longest_part if config.tuning.enabled else None
     if not (last and last.gpu_seconds):
-        return Estimate.stated(size, factor * config.gpu.seconds)
+        is_searched = config.tuning.enabled and not config.tuning.is_fixed
+        return replace(
+            Estimate.stated(size, stated.seconds * (_SEARCH_FACTOR if is_searched else 1)), part=part
+        )
     least = factor * (START_SECONDS + last.gpu_seconds)
-    return Estimate(size, math.ceil(_MARGIN * least), math.ceil(least))
+    return Estimate(size, math.ceil(_MARGIN * least), math.ceil(least), part)

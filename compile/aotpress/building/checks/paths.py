@@ -14,6 +14,7 @@ from ...core.modules.components import named_modules
 from ...errors import ConfigError
 from ...sources.base import ModelSource
 from ...sources.pipeline import PipelineSource
+from .tuning import require_options
 
 
 def require_paths(config: Config, source: ModelSource) -> None:
@@ -26,6 +27,7 @@ def require_paths(config: Config, source: ModelSource) -> None:
         if axis.targets:
             find(axis.targets, modules, f"The `targets` of the axis `{name}`")
     _require_spelt_dims(config, {type(each) for each in modules.values()})
+    require_options(config, model)
 
 
 def _require_spelt_dims(config: Config, classes: set[type[nn.Module]]) -> None:

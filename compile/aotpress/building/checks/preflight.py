@@ -93,7 +93,7 @@ def check_here(config: Config, build_key: BuildKey, machine: Machine, needs: Req
     check(config, build_key, machine, needs)
     doctor.require_machine(machine.environment)
     check_inductor_options(config, machine.environment)
-    config.plan.require_support(machine.environment)
+    config.fitted_to(machine.environment).plan.require_support(machine.environment)
     for each in map(Requirement, config.requirements):
         if (not each.marker or each.marker.evaluate()) and not library_versions([each.name]):
             raise SetupError(
@@ -140,9 +140,15 @@ def checked_source(
 
 def _options(config: Config, build_key: BuildKey) -> None:
     passes.require_known(config.passes)
-    if build_key.stock_format and any(config.plan.loss):
+    if build_key.stock_format and (any(config.plan.loss) or config.tuning.enabled):
         raise ConfigError(
             "The stock loader does not quantise. Leave out the stock format, and use `aotpress.load`."
+        )
+    if config.tuning.enabled and config.tuning.sparsity and config.attention != "sparse":
+        raise ConfigError(f"{config.name} has `tuning.sparsity` and another `attention`. Remove one of them.")
+    if config.tuning.enabled and config.guided and (config.tuning.sparsity or config.tuning.cache):
+        raise ConfigError(
+            "The guided sampler can have neither `tuning.sparsity` nor `tuning.cache`. Remove it."
         )
     if build_key.stock_format and config.guided:
         raise ConfigError("The stock format is for diffusers pipelines. Leave out the stock format.")
@@ -151,7 +157,9 @@ def _options(config: Config, build_key: BuildKey) -> None:
 def _hardware(config: Config, machine: Machine, needs: Requirements) -> None:
     environment = machine.environment
     found = f"and {machine.name} is {environment.architecture}. {machine.other_gpu}"
-    for part in config.plan.parts:
+    # A search leaves out what cannot run, unless the config insists on it.
+    insisted = [config.plan.backend] if config.tuning.enabled and config.tuning.sparsity else []
+    for part in filter(None, (*config.fitted_to(environment).plan.parts, *insisted)):
         if not part.runs_on(environment):
             raise SetupError(f"{config.name} uses {part.label}. {part.requirement}, {found}")
     if needs.dtype == "bfloat16" and not environment.has_bfloat16:

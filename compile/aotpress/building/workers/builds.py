@@ -18,6 +18,7 @@ from ...errors import BuildError, GpuRefusedError, StoreError, TooLongError
 from ...events import Log
 from ..checks.estimate import CAPS, START_SECONDS
 from ..request import BuildOutcome, BuildRequest, GpuCall
+from ..tuning.folder import SHARED, search_folder
 from .parent import call, call_on_zerogpu
 
 
@@ -63,7 +64,7 @@ class _Calls:
                     raise
             except GpuRefusedError as refusal:
                 if not self._least <= (left := time.seconds_for(refusal.quota_left)) < seconds:
-                    said = f"{refusal} {self._progress}" if self._progress.graphs else str(refusal)
+                    said = f"{refusal} {self._progress}" if self._progress != Progress() else str(refusal)
                     raise type(refusal)(said) from None
                 seconds = left
 
@@ -74,7 +75,8 @@ class _Calls:
         request.folder.mkdir()
         # A quantised model's eager sample comes before all else, and only the last call has a use for it.
         is_not_the_last = seconds < request.time.least and self._progress.left != ()
-        compiles_only = bool(request.source.config.quantize) and is_not_the_last
+        config = request.source.config
+        compiles_only = bool(config.quantize) and is_not_the_last and not config.tuning.enabled
         with TemporaryDirectory(prefix=scratch_prefix(os.getpid())) as scratch:
             part = GpuCall(limit, file := Path(scratch, "progress.json"), compiles_only, self._held)
             task = partial(_unless_interrupted, replace(request, call=part))
@@ -92,14 +94,17 @@ class _Calls:
     def _go_on_from(self, progress: Progress, seconds: int, compiles_only: bool) -> None:
         request, before = self._request, self._progress
         # A key that differs from call to call would have its graph compiled for ever.
-        has_advanced = progress.compiled and len(progress.graphs) > len(before.graphs)
-        if progress.left is not None and len(progress.graphs) >= len(before.graphs):
+        has_advanced = progress.measured or (progress.compiled and len(progress.graphs) > len(before.graphs))
+        if progress.measured:  # the next precision has other graphs
+            self._progress = Progress(measured=progress.measured)
+        elif progress.left is not None and len(progress.graphs) >= len(before.graphs):
             self._progress = progress
         self._log.info(f"the GPU call has ended, and the build is not finished. {self._progress}")
         try:
             new = progress.graphs.keys() - self._uploaded
             request.cache.upload(new, request.build_key.name, expected().variant)
             self._uploaded |= new
+            self._upload_the_search()
         except (StoreError, OSError) as error:
             self._log.warning(f"a restart will lose the graphs that are compiled. {error}")
         if has_advanced or (compiles_only and self._progress.left == ()):
@@ -110,6 +115,18 @@ class _Calls:
                 f"A part of this build takes more than the {seconds} s that one GPU call can get. "
                 f"{self._progress} Have a maintainer with a PRO account start it, or build it as a Job."
             )
+
+    def _upload_the_search(self) -> None:
+        request = self._request
+        files = {
+            f"{each} {each.stat().st_mtime_ns}": each
+            for each in search_folder(request.build_key).glob(f"{SHARED}*")
+        }
+        new = {
+            each.name: each.read_bytes() for version, each in files.items() if version not in self._uploaded
+        }
+        request.cache.upload_files(new, request.build_key.name, expected().variant)
+        self._uploaded.update(files)
 
 
 def _unless_interrupted(request: BuildRequest, log: Log) -> tuple[BuildOutcome | None, float]:

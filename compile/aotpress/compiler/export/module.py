@@ -27,6 +27,7 @@ from ...core.modules.structure import Structure
 from ...environment import Environment
 from ...errors import BuildError
 from ...format.signature import NOTHING, Output, Signature, TensorSpec
+from ...kernels.attention.sparsity import Sparsity
 from ...lora.export import example_inputs, lora_applied
 from ...precision.schemes import names_for
 from ...tracing.errors import explained, located
@@ -95,12 +96,18 @@ class ExportedModule:
         self.channels_last = tuple(carried) if "channels_last" in applicable(passes, context) else ()
 
         def function(
-            weights: _Tensors, arguments: _Tensors, scalar_inputs: _Tensors, lora: _Tensors
+            weights: _Tensors,
+            arguments: _Tensors,
+            scalar_inputs: _Tensors,
+            sparsity: _Tensors,
+            lora: _Tensors,
         ) -> _Tensors:
             given = dict(zip(map(id, used.tensors.values()), weights, strict=True))
             with (
                 bindings.replaced([given.get(id(each), each) for each in bindings.tensors]),
-                PassManager(passes, context) as manager,
+                PassManager(
+                    passes, replace(context, sparsity=Sparsity(*sparsity) if sparsity else None)
+                ) as manager,
                 Substitution({key: given[key] for key in outside}) if outside else nullcontext(),
                 scalars_substituted(summary, scalar_inputs, environment.device),
                 lora_applied(layers, lora),
@@ -131,7 +138,8 @@ class ExportedModule:
             torch.full((), each, dtype=torch.float32, device=device) for each in self.scalar_inputs
         ]
         lora, ranks = example_inputs(layers)
-        arguments = (inputs[:count], inputs[count:], scalar_inputs, lora)
+        sparsity = [*Sparsity.dense(device)] if context.sparse_attention else []
+        arguments = (inputs[:count], inputs[count:], scalar_inputs, sparsity, lora)
         free = [
             {dim: torch.export.Dim.AUTO for name, dim in (each.ref for each in dims) if name == path}
             for path in paths
@@ -141,7 +149,12 @@ class ExportedModule:
                 self._exported = torch.export.export(
                     _Function(_unrolled(function, arguments) if autograd else function),
                     arguments,
-                    dynamic_shapes=([None] * count, free, [None] * len(scalar_inputs), ranks),
+                    dynamic_shapes=(
+                        [None] * count,
+                        free,
+                        *([None] * len(each) for each in arguments[2:4]),
+                        ranks,
+                    ),
                     strict=False,
                 )
         except GuardOnDataDependentSymNode as error:
@@ -159,7 +172,7 @@ class ExportedModule:
         workarounds.drop_dead_code(self._exported.graph_module)
 
         fakes = [node.meta["val"] for node in self._exported.graph.find_nodes(op="placeholder")]
-        first = len(fakes) - len(paths) - len(scalar_inputs) - len(lora)
+        first = len(fakes) - sum(map(len, arguments[1:]))
         self._fakes = dict(zip(paths, fakes[first : first + len(paths)], strict=True))
         self._shape_env: ShapeEnv = fakes[0].fake_mode.shape_env
 
@@ -314,9 +327,14 @@ class _Function(nn.Module):
         self._function = function
 
     def forward(
-        self, weights: _Tensors, arguments: _Tensors, scalar_inputs: _Tensors, lora: _Tensors
+        self,
+        weights: _Tensors,
+        arguments: _Tensors,
+        scalar_inputs: _Tensors,
+        sparsity: _Tensors,
+        lora: _Tensors,
     ) -> _Tensors:
-        return self._function(weights, arguments, scalar_inputs, lora)
+        return self._function(weights, arguments, scalar_inputs, sparsity, lora)
 
 
 def _require_no_weights(exported: torch.export.ExportedProgram, weights: Mapping[str, Tensor]) -> None:

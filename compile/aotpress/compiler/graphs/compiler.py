@@ -245,7 +245,7 @@ class Compiler:
         found = self._cache.take(spec.key, name, tuple(spec.group.paths), self.folder, self._log)
         if found and (reused := self._reused(spec, found)):
             return reused
-        with nullcontext() if self.generator.has_started(spec) else self.progress.compiling():
+        with nullcontext() if self.generator.has_started(spec) else self.progress.within_the_call():
             generated = self.generator.generate(spec, name)
         entry = self._threads.submit(self._keep, spec.key, generated)
         return self._with_strides(_PendingGraph(generated.graph, spec, entry, is_reused=False))

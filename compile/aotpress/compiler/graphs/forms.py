@@ -61,6 +61,7 @@ class FormTask:
             has_lora=self.kind == "lora",
             quantized_attention=self.attention.replaced,
             backend=spec.backend,
+            sparse_attention=self.attention.sparse,
         )
         export = partial(ExportedModule, spec.module, passes=settings.passes, context=context, unread=unread)
         options = settings.options | MAX_AUTOTUNE if self.kind == "max_autotune" else settings.untuned_options
@@ -121,6 +122,8 @@ def _record(spec: GraphSpec, traced: ExportedModule, attention: Choice) -> Expor
         checks_values=traced.checks_values,
         attention=attention.sdpa,
         quantized_attention=attention.replaced,
+        sparse_attention=attention.sparse,
+        requires=("sparse_attention",) * bool(attention.sparse),
         matches=traced.matches,
         custom_operations=traced.custom_operations,
         factor_count=len(traced.scalar_inputs),

@@ -23,12 +23,16 @@ class Progress(Record):
     """How many of them this GPU call has compiled."""
     left: tuple[str, ...] | None = None
     """The classes of the modules that still need graphs. None before they are known."""
+    measured: int = 0
+    """How many parts of a search for a tuned plan this GPU call has finished."""
 
     @classmethod
     def read(cls, file: Path) -> Progress:
         return cls.model_validate_json(file.read_bytes()) if file.exists() else cls()
 
     def __str__(self) -> str:
+        if self.measured:
+            return f"The search for a plan has made {self.measured} more measurements, and goes on from them."
         left = ("the graphs",) if self.left is None else self.left
         done = ", ".join(self.graphs.values()) or "nothing"
         return f"Compiled so far: {done}. Left: {', '.join((*left, 'the gate'))} and the samples."
@@ -48,8 +52,8 @@ class ProgressTracker:
         self._lock = threading.Lock()
 
     @contextmanager
-    def compiling(self) -> Iterator[None]:
-        """A call's first graph always starts. Another does if the slowest so far would fit again."""
+    def within_the_call(self) -> Iterator[None]:
+        """A call's first part always starts. Another does if the slowest so far would fit again."""
         if (start := monotonic()) + self._longest > self._deadline:
             raise Interrupted
         yield
@@ -66,6 +70,10 @@ class ProgressTracker:
         with self._lock:
             before = self._progress
             self._update(graphs=before.graphs | {key: name}, compiled=before.compiled + is_new)
+
+    def add_measurement(self) -> None:
+        with self._lock:
+            self._update(measured=self._progress.measured + 1)
 
     def _update(self, **changes: object) -> None:
         self._progress = self._progress.model_copy(update=changes)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...errors import BuildError
 from ...kernels.attention.calls import Attention
+from ...precision.attention.base import SparseBackend
 from .base import Pass, PassContext
 
 
@@ -20,9 +21,13 @@ class QuantizedAttention(Pass):
         return bool(context.quantized_attention)
 
     def on_scaled_dot_product_attention(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        context, index = self.context, self._count
         self._count += 1
-        if not (backend := self.context.backend) or self._count - 1 not in self.context.quantized_attention:
+        if not (backend := context.backend) or index not in context.quantized_attention:
             return None
-        if not backend.supports(call := Attention(*args, **kwargs)):
+        call, sparsity = Attention(*args, **kwargs), index in context.sparse_attention and context.sparsity
+        if not backend.supports(call) or (sparsity and not call.is_square()):
             raise BuildError("its attention is of another kind at other sizes", "Remove `attention`.")
-        return backend.attend(call, self.context.environment)
+        if sparsity and isinstance(backend, SparseBackend):
+            return backend.attend_sparsely(call, context.environment, sparsity)
+        return backend.attend(call, context.environment)

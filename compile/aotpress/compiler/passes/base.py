@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch import Tensor
 from ...environment import Environment
 from ...precision.attention.base import AttentionBackend
 from .history import HALF_DTYPES, History
+
+if TYPE_CHECKING:
+    from ...kernels.attention.sparsity import Sparsity
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class PassContext:
     quantized_attention: tuple[int, ...] = ()
     """Among the module's calls of attention, those that run in `backend`."""
     backend: AttentionBackend | None = None
+    sparse_attention: tuple[int, ...] = ()
+    """Those among them that can skip tiles."""
+    sparsity: Sparsity | None = None
+    """The graph's inputs for those, while it is traced."""
 
 
 class Pass:

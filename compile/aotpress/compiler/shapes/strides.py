@@ -52,7 +52,8 @@ def with_strides(graph: ExportedGraph, records: Sequence[CapturedCall], device: 
         if telling_strides(like) != telling_strides(result) and Layout.of(result).is_dense:
             result_orders[index] = Layout.of(result).order
     changes = {"argument_orders": argument_orders, "result_orders": result_orders}
-    return graph.model_copy(update=changes | {"requires": ("result_orders",) if result_orders else ()})
+    requires = {*graph.requires} - {"result_orders"} | ({"result_orders"} if result_orders else set())
+    return graph.model_copy(update=changes | {"requires": tuple(sorted(requires))})
 
 
 def in_any_order(graph: ExportedGraph, record: CapturedCall, device: str) -> set[int]:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...core.accuracy import without_tf32
 from ...environment import Environment
@@ -40,26 +41,32 @@ def kernel_checks(
     for call, indices in (each for each in kinds if each[1][0] in quantized):
         for label, each in _variations(call._replace(query=call.query[:, :, -_QUERIES:])):
             with torch.no_grad(), without_tf32():
-                expected = backend.reference(each)
-                difference = backend.attend(each, environment) - expected
-            yield Check(
-                probe=f"{probe.label}, attention {indices[0] + 1} {label}",
-                output="output",
-                maxdiff=float(difference.abs().max()),
-                error=float(difference.norm() / expected.norm().clamp(min=1e-12)),
-                bound=backend.tolerance,
-                reference=backend.reference_label,
+                actual, expected = backend.attend(each, environment), backend.reference(each)
+            yield kernel_check(
+                f"{probe.label}, attention {indices[0] + 1} {label}", actual, expected, backend
             )
 
 
-def _variations(call: Attention) -> Iterator[tuple[str, Attention]]:
-    """Random weights give a flat softmax, whose result is little more than the mean of v."""
-    yield "as it is", call
-    keys = call.key.shape[2]
-    cut = call._replace(
-        query=call.query * _SHARPENING,
-        key=call.key[:, :, keys // 7 :],
-        value=(call.value - call.value.mean(2, keepdim=True))[:, :, keys // 7 :],
-        attn_mask=None if call.attn_mask is None else call.attn_mask[..., keys // 7 :],
+def kernel_check(probe: str, actual: Tensor, expected: Tensor, backend: AttentionBackend) -> Check:
+    difference = actual - expected
+    return Check(
+        probe=probe,
+        output="output",
+        maxdiff=float(difference.abs().max()),
+        error=float(difference.norm() / expected.norm().clamp(min=1e-12)),
+        bound=backend.tolerance,
+        reference=backend.reference_label,
     )
+
+
+def sharpened(call: Attention) -> Attention:
+    """Random weights give a flat softmax, whose result is little more than the mean of v."""
+    return call._replace(query=call.query * _SHARPENING, value=call.value - call.value.mean(2, keepdim=True))
+
+
+def _variations(call: Attention) -> Iterator[tuple[str, Attention]]:
+    yield "as it is", call
+    call, rest = sharpened(call), slice(call.key.shape[2] // 7, None)
+    mask = None if call.attn_mask is None else call.attn_mask[..., rest]
+    cut = call._replace(key=call.key[:, :, rest], value=call.value[:, :, rest], attn_mask=mask)
     yield "sharpened and cut short", cut

@@ -25,6 +25,7 @@ from ...events import Log
 from ...format.graph import Check, CompiledGraph, Graph, summarised
 from ...format.manifest import Package
 from ...precision.apply import Originals, swap, unquantized
+from ...precision.attention.base import SparseBackend
 from ...serving.load.loader import unload
 from ...serving.load.patcher import Patcher
 from ...serving.report import Report
@@ -35,6 +36,7 @@ from ..shapes.strides import in_any_order
 from .attention import kernel_checks, rounding
 from .lora import lora_probes, weak_lora_check
 from .probes import Probe, probes
+from .sparsity import sparse_checks
 from .timings import by_size
 
 
@@ -66,6 +68,7 @@ class Verifier:
                     f"{error} Its `forward` is at {forward_line(plain[0].source.module)}. To find the cause, "
                     "build with `passes = false`, and then with `targets` further inside."
                 ) from error
+            attention_checks += self._sparse_checks(graph, plain[0])
             graph, lora_checks = self._with_verified_lora(graph, plain)
         return Graph(
             **{name: getattr(graph, name) for name in CompiledGraph.model_fields},
@@ -101,6 +104,17 @@ class Verifier:
         found = kernel_checks(backend, calls, probe, self.package.environment) if backend and calls else ()
         return list(enforce_bounds(graph.name, found, Gate(), self.log))
 
+    def _sparse_checks(self, graph: CompiledGraph, probe: Probe) -> list[Check]:
+        if not (graph.sparse_attention and isinstance(backend := self.package.backend, SparseBackend)):
+            return []
+        compiled = partial(self._run_compiled, self._alone(graph))
+        found = sparse_checks(backend, graph.sparse_attention, probe, self.package.environment, compiled)
+        return list(enforce_bounds(graph.name, found, Gate(), self.log))
+
+    def _run_compiled(self, alone: Package, record: CapturedCall) -> Any:
+        with loaded(record.module, alone, self.folder, strict=True):
+            return record.call.run(record.module.forward)
+
     def _with_verified_lora(
         self, graph: CompiledGraph, plain: Sequence[Probe]
     ) -> tuple[CompiledGraph, list[Check]]:
@@ -113,12 +127,9 @@ class Verifier:
             return graph.model_copy(update={"lora_sha256": None, "lora_matches": {}}), []
 
     def _lora_checks(self, plain: Sequence[Probe], alone: Package) -> list[Check]:
-        def compiled(record: CapturedCall) -> Any:
-            with loaded(record.module, alone, self.folder, strict=True):
-                return record.call.run(record.module.forward)
-
         checks = self._checks(lora_probes(plain), alone)
-        weak = weak_lora_check(plain[0], compiled)  # a config's bounds are on outputs, and this is a share
+        # A config's bounds are on outputs, and this is a share.
+        weak = weak_lora_check(plain[0], partial(self._run_compiled, alone))
         return [*checks, *enforce_bounds(alone.graphs[0].name, [weak], Gate(), self.log)]
 
     def _milliseconds(self, graph: CompiledGraph, record: CapturedCall) -> tuple[float, float]:

@@ -33,6 +33,18 @@ class Attention(NamedTuple):
             mask.dtype is torch.bool and mask.shape in ((1, 1, 1, keys), (batch, 1, 1, keys))
         )
 
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> Attention:
+        return self._replace(query=change(self.query), key=change(self.key), value=change(self.value))
+
+    def of_tokens(self, tokens: Tensor) -> Attention:
+        """For self-attention, with the tokens at these indices."""
+        mask = None if self.attn_mask is None else self.attn_mask[..., tokens]
+        return self.mapped(lambda each: each[:, :, tokens])._replace(attn_mask=mask)
+
+    def is_square(self) -> bool:
+        """Whether there are as many queries as keys, as in self-attention."""
+        return self.query.shape[2] == self.key.shape[2]
+
     def valid_keys(self) -> Tensor | None:
         """The padding mask as (batch, keys)."""
         return None if self.attn_mask is None else self.attn_mask[:, 0, 0].expand(len(self.key), -1)
@@ -42,9 +54,9 @@ class Attention(NamedTuple):
 
 
 class AttentionCalls(TorchFunctionMode):
-    """Counts them, and lets `replace` change each before it runs."""
+    """Counts them, and lets `replace` change each before it runs, or give its result."""
 
-    def __init__(self, replace: Callable[[int, Attention], Attention]) -> None:
+    def __init__(self, replace: Callable[[int, Attention], Attention | Tensor]) -> None:
         super().__init__()
         self._replace = replace
         self._count = 0
@@ -53,4 +65,5 @@ class AttentionCalls(TorchFunctionMode):
         if func is not F.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
         self._count += 1
-        return self._replace(self._count - 1, Attention(*args, **(kwargs or {}))).run()
+        found = self._replace(self._count - 1, Attention(*args, **(kwargs or {})))
+        return found.run() if isinstance(found, Attention) else found

@@ -10,15 +10,40 @@ from torch.library import triton_op, wrap_triton
 
 from . import descriptors, reference
 from .calls import Attention
-from .quantize_kv import BLOCK_N, MIN_AMAX, SUM_WIDTH, QuantizedKV, for_each_row, quantize_kv, to_int8
+from .quantize_kv import (
+    BLOCK_N,
+    MIN_AMAX,
+    SUM_WIDTH,
+    QuantizedKV,
+    TileMeans,
+    for_each_row,
+    quantize_kv,
+    to_int8,
+)
+from .select_tiles import Selection, select_tiles, visit_count
+from .sparsity import Sparsity
 
 _TOP_BYTE = tl.constexpr(reference.TOP_BYTE)
+_TOP_LOG2 = tl.constexpr(math.log2(reference.TOP_VALUE))
+_MEANS = tl.constexpr(64)
+"""The means of tiles that are taken at a time."""
+SPARSE_ARGUMENTS = (*Sparsity._fields, *Selection._fields, "k_means", "v_means")
+"""Those of the kernel that are None for dense attention."""
 
 
-def attention(call: Attention, capability: int) -> Tensor:
-    q, k, v = (each.transpose(1, 2).contiguous() for each in call[:3])
-    result: Tensor = _attention(q, k, v, call.valid_keys(), call.softmax_scale(), capability)
+def attention(call: Attention, capability: int, sparsity: Sparsity | None = None) -> Tensor:
+    """With `sparsity`, the queries and the keys have to be the same tokens."""
+    arguments = *_by_token(call), call.valid_keys(), call.softmax_scale(), capability
+    result: Tensor = _sparse_attention(*arguments, *sparsity) if sparsity else _attention(*arguments)
     return result.transpose(1, 2)
+
+
+def visited(call: Attention, capability: int, sparsity: Sparsity) -> Tensor:
+    """(batch, heads, blocks, candidates): whether a block of queries in `attention` visits a tile."""
+    (q, k, v), block_m = _by_token(call), launch_options(capability)["BLOCK_M"]
+    _, sparse = _sparse_inputs(q, k, v, call.valid_keys(), call.softmax_scale(), capability, sparsity)
+    bias = sparse["bias"].view(*call.query.shape[:2], -(-q.shape[1] // block_m), -1)
+    return bias[..., : int(sparse["pixels"]) // BLOCK_N.value].isinf()
 
 
 def launch_options(capability: int) -> dict[str, Any]:
@@ -39,13 +64,14 @@ def tile_shapes(head_dim: int) -> dict[str, tuple[int, int]]:
     }
 
 
-def attend(q: Tensor, kv: QuantizedKV, keys: int, scale: float, capability: int) -> Tensor:
+def attend(q: Tensor, kv: QuantizedKV, keys: int, scale: float, capability: int, **sparse: Tensor) -> Tensor:
     """The attention kernel by itself. q is (batch, tokens, heads, head_dim)."""
     (batch, queries, heads, head_dim), options = q.shape, launch_options(capability)
     grid = (queries + options["BLOCK_M"] - 1) // options["BLOCK_M"], batch * heads
     # Flat, since Inductor fails on a kernel's output whose strides it cannot prove, as after a slice of q.
     out = q.new_empty(q.numel())
     arguments = {"q": q, **kv._asdict(), "out": out, "queries": queries, "keys": keys}
+    arguments |= {name: sparse.get(name) for name in SPARSE_ARGUMENTS}
     options |= {"HEADS": heads, "HEAD_DIM": head_dim, "SCALE": scale * math.log2(math.e)}
     if options["TMA"]:
         descriptors.launch(_attention_kernel, grid, tile_shapes(head_dim), **arguments, **options)
@@ -61,6 +87,35 @@ def _attention(
     return attend(q, quantize_kv(q, k, v, valid), k.shape[1], scale, capability)
 
 
+@triton_op("aotpress::sparse_attention_8bit", mutates_args=())
+def _sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    valid: Tensor | None,
+    scale: float,
+    capability: int,
+    share: Tensor,
+    pixels: Tensor,
+    order: Tensor,
+) -> Tensor:
+    kv, sparse = _sparse_inputs(q, k, v, valid, scale, capability, Sparsity(share, pixels, order))
+    return attend(q, kv, k.shape[1], scale, capability, **sparse)
+
+
+def _sparse_inputs(
+    q: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, scale: float, capability: int, sparsity: Sparsity
+) -> tuple[QuantizedKV, dict[str, Tensor]]:
+    arranged, means = sparsity.arranged(k.shape[1]), TileMeans.empty(k)
+    kv = quantize_kv(q, k, v, valid, arranged.order, means)
+    selection = select_tiles(q, kv.gain, means, arranged, scale, launch_options(capability)["BLOCK_M"])
+    return kv, arranged._asdict() | selection._asdict() | means._asdict()
+
+
+def _by_token(call: Attention) -> list[Tensor]:
+    return [each.transpose(1, 2).contiguous() for each in call[:3]]
+
+
 @triton.jit
 def _attention_kernel(
     q: tl.tensor,
@@ -72,6 +127,13 @@ def _attention_kernel(
     out: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
+    share: tl.tensor,
+    pixels: tl.tensor,
+    order: tl.tensor,
+    visits: tl.tensor,
+    bias: tl.tensor,
+    k_means: tl.tensor,
+    v_means: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     SCALE: tl.constexpr,
@@ -82,21 +144,31 @@ def _attention_kernel(
     tiles, off_bh = (keys + BLOCK_N - 1) // BLOCK_N, tl.program_id(1).to(tl.int64)
     batch, head = off_bh // HEADS, off_bh % HEADS
     offs_m, offs_d = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, HEAD_DIM)[None, :]
-    start = ((batch * queries + tl.program_id(0) * BLOCK_M) * HEADS + head) * HEAD_DIM
-    offs, mask = offs_m * HEADS * HEAD_DIM + offs_d, offs_m < queries - tl.program_id(0) * BLOCK_M
-    x = tl.load(q + start + offs, mask, other=0) * for_each_row(gain + off_bh * HEAD_DIM, offs_m, offs_d)
+    start, offs, mask = _rows(order, batch * queries * HEADS + head, queries, HEADS, HEAD_DIM, BLOCK_M, "")
+    x = tl.load(q + start + offs, mask, other=0)
+    x *= for_each_row(gain + off_bh * HEAD_DIM, offs_m, offs_d)
     q_scale = tl.maximum(tl.max(tl.abs(x), 1), MIN_AMAX) / 127
     q8 = to_int8(x * (1 / q_scale)[:, None])
     q_scale *= SCALE
 
-    first, first_ones = off_bh * tiles, batch * tiles
-    scales += first * 2
-
     # The sums are kept in the units of the latest tile: 2^m_i for `l_i`, and 2^m_i * v_scale for `acc`.
     acc, l_i = tl.zeros((BLOCK_M, HEAD_DIM), tl.float32), tl.zeros((BLOCK_M, SUM_WIDTH), tl.float32)
     m_i = tl.full((BLOCK_M,), -1e30, tl.float32)
+    first, first_ones, steps = off_bh * tiles, batch * tiles, tiles
+    scales += first * 2
+    if order is not None:
+        is_sparse = tl.minimum((tl.program_id(0) + 1) * BLOCK_M, queries) <= tl.load(pixels)
+        candidates = tl.where(is_sparse, tl.load(pixels) // BLOCK_N, 0)
+        count = visit_count(share, candidates)
+        steps = tiles - candidates + count
+        row = (off_bh * tl.num_programs(0) + tl.program_id(0)) * tiles
+
     m_max, v_scale = m_i, 1.0
-    for tile in range(0, tiles, 1):
+    for step in range(0, steps, 1):
+        tile = step
+        if order is not None:  # the chosen tiles, and then those that are no candidates
+            listed = _load_index(visits + row + tl.minimum(step, tiles - 1))
+            tile = tl.where(step < count, listed, step + tiles - steps)
         pair = scales + 2 * tile
         k_scale, new_v_scale = _load_pair(pair) if TMA else (tl.load(pair), tl.load(pair + 1))
         qk_scale = (q_scale + 0 * m_i) * k_scale  # in the layout of `m_i`, or it would be converted each time
@@ -120,7 +192,59 @@ def _attention_kernel(
         m_i, v_scale = m_ij, new_v_scale
 
     l_i = tl.max(l_i, 1)
+    if order is not None:
+        means = k_means + first * HEAD_DIM, v_means + first * HEAD_DIM, bias + row
+        acc, l_i, v_scale = _attend_means(acc, l_i, m_i, v_scale, q8, q_scale, means, candidates)
+    # With another cache modifier, so that the offsets are not kept in registers all through the loop.
+    start, offs, mask = _rows(order, batch * queries * HEADS + head, queries, HEADS, HEAD_DIM, BLOCK_M, ".cg")
     tl.store(out + start + offs, acc * tl.where(l_i > 0, v_scale / l_i, 0)[:, None], mask)
+
+
+@triton.jit
+def _rows(
+    order: tl.tensor,
+    head: tl.tensor,
+    queries: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    CACHE: tl.constexpr,
+) -> tl.tensor:
+    """Where the program's queries are: an offset for all, one for each element, and a mask."""
+    first, offs_m = tl.program_id(0) * BLOCK_M, tl.arange(0, BLOCK_M)[:, None]
+    mask = offs_m < queries - first
+    if order is None:
+        head += first.to(tl.int64) * HEADS
+    else:
+        offs_m = tl.load(order + first + offs_m, mask, other=0, cache_modifier=CACHE).to(tl.int64)
+    return head * HEAD_DIM, offs_m * HEADS * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :], mask
+
+
+@triton.jit
+def _attend_means(
+    acc: tl.tensor,
+    l_i: tl.tensor,
+    m_i: tl.tensor,
+    v_scale: tl.tensor,
+    q8: tl.tensor,
+    q_scale: tl.tensor,
+    means: tl.tensor,
+    tiles: tl.tensor,
+) -> tl.tensor:
+    """Adds attention to the mean key and value of each tile that was not visited, in bfloat16."""
+    k_means, v_means, bias = means
+    q, offs_d = q8.to(tl.float32).to(k_means.dtype.element_ty), tl.arange(0, acc.shape[1])
+    for first in tl.range(0, tiles, _MEANS, num_stages=2):
+        tile = first + tl.arange(0, _MEANS)
+        offs, mask = tile[:, None] * acc.shape[1] + offs_d[None, :], tile < tiles
+        qk = tl.dot(q, tl.trans(tl.load(k_means + offs, mask[:, None], other=0))) * q_scale[:, None]
+        qk += tl.load(bias + tile, mask, other=-float("inf"))[None, :]
+        m_ij = tl.maximum(m_i, tl.max(qk, 1))
+        p, alpha = tl.exp2(qk - (m_ij - _TOP_LOG2)[:, None]), tl.exp2(m_i - m_ij)
+        v = tl.load(v_means + offs, mask[:, None], other=0)
+        acc = tl.dot(p.to(q.dtype), v, acc * (alpha * v_scale)[:, None])
+        l_i, m_i, v_scale = l_i * alpha + tl.sum(p, 1), m_ij, 1.0
+    return acc, l_i, v_scale
 
 
 @triton.jit
@@ -149,6 +273,14 @@ def _load_pair(ptr: tl.tensor) -> tl.tensor:
         (tl.float32, tl.float32),
         is_pure=True,
         pack=1,
+    )
+
+
+@triton.jit
+def _load_index(ptr: tl.tensor) -> tl.tensor:
+    """As in `_load_pair`."""
+    return tl.inline_asm_elementwise(
+        "ld.global.nc.s32 $0, [$1];", "=r,l", [ptr.to(tl.int64)], tl.int32, is_pure=True, pack=1
     )
 
 

@@ -18,7 +18,8 @@ from .calls import Attention
 TILE = 128
 """Keys."""
 TOP_BYTE = 126
-"""The FP8 code of a tile's largest probability. See `_probabilities`."""
+"""The FP8 code of a tile's largest probability. See `probabilities`."""
+TOP_VALUE = 448
 MIN_AMAX = 1e-12
 SAMPLES = 256
 MAX_GAIN = 64
@@ -41,15 +42,15 @@ class Smoothing(NamedTuple):
 
 def rounded(call: Attention) -> Attention:
     """With q, k and v as the kernel sees them. It leaves the probabilities, and so runs at any size."""
-    q, k, v = (each.to(call.query.dtype) for each in _rounded(call))
+    q, k, v = (each.to(call.query.dtype) for each in quantized(call, Smoothing.of(call)))
     return call._replace(query=q, key=k, value=v)
 
 
 def attention(call: Attention) -> Tensor:
     """In float32. It holds all the scores at once."""
-    q, k, v = _rounded(call)
-    k, v, valid = (_tiled(each).flatten(2, 3) for each in (k, v, _valid(call).float()))
-    p = _probabilities(q @ k.mT * call.softmax_scale())
+    q, k, v = quantized(call, Smoothing.of(call))
+    k, v, valid = (tiled(each).flatten(2, 3) for each in (k, v, key_mask(call).float()))
+    p = probabilities(q @ k.mT * call.softmax_scale())
     return torch.nan_to_num(p @ v / (p @ valid), 0)
 
 
@@ -59,17 +60,17 @@ def sampled_keys(valid: Tensor) -> Tensor:
     return torch.searchsorted(counts, steps * counts[:, -1:] // SAMPLES + 1).clamp(max=valid.shape[1] - 1)
 
 
-def _rounded(call: Attention) -> tuple[Tensor, Tensor, Tensor]:
+def quantized(call: Attention, smoothing: Smoothing) -> tuple[Tensor, Tensor, Tensor]:
     """A padded key and its value become zero."""
-    (mean, gain), valid, keys = Smoothing.of(call), _valid(call), call.key.shape[2]
+    (mean, gain), valid, keys = smoothing, key_mask(call), call.key.shape[2]
     q = call.query * gain
-    k, v = (_tiled(each.where(valid, 0)) for each in ((call.key - mean) / gain, call.value.float()))
+    k, v = (tiled(each.where(valid, 0)) for each in ((call.key - mean) / gain, call.value.float()))
     q_scale, k_scale, factor = _amax(q, -1) / 127, _amax(k, -2, -1) / 127, _amax(v, -2, -1).reciprocal() * 448
     k, v = (k / k_scale).round() * k_scale, (v * factor).to(torch.float8_e4m3fn).float() / factor
     return (q / q_scale).round() * q_scale, k.flatten(2, 3)[:, :, :keys], v.flatten(2, 3)[:, :, :keys]
 
 
-def _probabilities(scores: Tensor) -> Tensor:
+def probabilities(scores: Tensor) -> Tensor:
     """Not normalised. An FP8 code is close to 8 * log2 of its value, so a score becomes one with no `exp`.
 
     The error of that depends on the code's last three bits, and for those of `TOP_BYTE` it is the average.
@@ -89,14 +90,14 @@ def _sample(x: Tensor, valid: Tensor | None) -> Tensor:
     return x.gather(2, sampled_keys(valid)[:, None, :, None].expand(-1, x.shape[1], -1, x.shape[3])).float()
 
 
-def _valid(call: Attention) -> Tensor:
+def key_mask(call: Attention) -> Tensor:
     """(batch, 1, keys, 1)"""
     valid = call.valid_keys()
     everywhere = torch.ones_like(call.key[:, :1, :, :1], dtype=torch.bool)
     return everywhere if valid is None else valid[:, None, :, None]
 
 
-def _tiled(x: Tensor) -> Tensor:
+def tiled(x: Tensor) -> Tensor:
     return torch.unflatten(F.pad(x, (0, 0, 0, -x.shape[2] % TILE)), 2, (-1, TILE))
 
 

@@ -9,6 +9,7 @@ from .base import AttentionBackend
 
 BACKENDS = {
     "8bit": "eight_bit:EightBit",
+    "sparse": "sparse:BlockSparse",
 }
 """From the name that configs and manifests use to `module:Class` in this package."""
 FULL = "full"

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from ...environment import Environment
     from ...kernels.attention.calls import Attention
+    from ...kernels.attention.sparsity import Sparsity
 
 
 class AttentionBackend(PlanPart, ABC):
@@ -37,3 +38,15 @@ class AttentionBackend(PlanPart, ABC):
         """What `attend` has to compute, in plain PyTorch and in float32."""
         query, key, value, *_ = call = self.rounded(call)
         return call._replace(query=query.float(), key=key.float(), value=value.float()).run()
+
+
+class SparseBackend(AttentionBackend):
+    """It can also skip a part of self-attention. Its graphs take a `Sparsity` as further inputs."""
+
+    @abstractmethod
+    def attend_sparsely(self, call: Attention, environment: Environment, sparsity: Sparsity) -> Tensor:
+        """In place of `attend`, which it equals at a share of one."""
+
+    @abstractmethod
+    def sparse_reference(self, call: Attention, environment: Environment, sparsity: Sparsity) -> Tensor:
+        """What `attend_sparsely` has to compute, in float32."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 PRECISIONS = {
     "fp8": "fp8.toml",
     "fast": "fast.toml",
+    "tuned": "tuned.toml",
 }
 """From the last word of a config's name to a file in this package. The most precise comes first."""
 

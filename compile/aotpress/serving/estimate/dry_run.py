@@ -22,7 +22,9 @@ from ...core.calls.containers import Stateful
 from ...core.modules.components import components
 from ...core.modules.forward import PATCHED
 from ...errors import summary
+from ...precision.schedule import Schedule
 from ..guard.guard import Guard, guard_of
+from ..lossy.plan import plan_of
 from .forecast import Forecaster, UnknownError
 from .meta import MetaMode, meta
 
@@ -105,7 +107,10 @@ class DryRun:
             decoder = getattr(self.model.vae, "decoder", nn.Identity())
             decode = getattr(vae, "decode", None) if any(map(guard_of, decoder.modules())) else None
             vars(vae)["decode"] = partial(self._decode, decode)
-        vars(twin).update(progress_bar=partial(_Steps, self, twin), maybe_free_model_hooks=lambda: None)
+        schedule = plan.schedule if (plan := plan_of(self.model)) and not plan.misfit() else Schedule()
+        vars(twin).update(
+            progress_bar=partial(_Steps, self, twin, schedule), maybe_free_model_hooks=lambda: None
+        )
         return twin
 
     def _module(self, module: nn.Module) -> nn.Module:
@@ -176,9 +181,12 @@ class DryRun:
 class _Steps:
     """In place of a pipeline's progress bar, which is told how many steps there are."""
 
-    def __init__(self, run: DryRun, pipe: Any, iterable: Any = None, total: int | None = None) -> None:
+    def __init__(
+        self, run: DryRun, pipe: Any, schedule: Schedule, iterable: Any = None, total: int | None = None
+    ) -> None:
         self._run, self._pipe, self._iterable = run, pipe, iterable
-        self._total = len(iterable) if total is None else total
+        steps = len(iterable) if total is None else total
+        self._total = sum(not schedule.is_cached(step, steps) for step in range(steps))
         self._before, self._done = run.work, 0
 
     def __iter__(self) -> Iterator[Any]:

@@ -23,6 +23,7 @@ from ...tracing.cache import Watch
 from ..runtime import Binary, CompiledFunction, unregistered
 from .matcher import Matcher, Run
 from .results import addresses
+from .sparsity import sparsity_of
 
 Fetch = Callable[[str], Path]
 """From the name of one of a package's files to a local copy."""
@@ -99,6 +100,8 @@ class Candidate:
             arguments = list(map((call.tensors | lengths).__getitem__, paths))
             if torch.is_grad_enabled() and any(map(_requires_grad, (*arguments, *given_weights, *extras))):
                 raise GuardError("gradients are being recorded", "Call it under `torch.no_grad()`.")
+            if graph.sparse_attention:
+                extras[:0] = sparsity_of(module, device)
             if graph.factor_count:
                 extras[:0] = _scalar_inputs(found.scalar_inputs(call), device)
 

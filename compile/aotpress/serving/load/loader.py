@@ -21,6 +21,7 @@ from ...store import Listing, Location, PackageId, Store, open_store
 from .. import postprocessing
 from ..guard.candidate import Fetch
 from ..guard.guard import Guard, guard_of
+from ..lossy import plan as lossy
 from ..report import CombinedReport, Report
 from .patcher import Patcher
 from .shortlist import shortlist
@@ -77,6 +78,7 @@ def remember(model: Any, found: Report) -> Report:
 def unload(model: Any) -> None:
     """Give every patched module of `model` its own `forward` back. Quantised weights stay quantised."""
     _remove_guards(model)
+    lossy.remove(model)
     postprocessing.remove(model)
 
 
@@ -112,11 +114,24 @@ def search(
     try:
         store = open_store(source, token)
         listing = _listing(store, revision, patcher.reasons)
-        found = shortlist(listing, _runnable(listing, name, str(store), patcher), patcher, wanted)
+        unnamed: dict[str, Manifest] = {}
+
+        def is_wanted(manifest: Manifest) -> bool:
+            if manifest.tuning and name is None:
+                unnamed[manifest.name] = manifest
+            return wanted(manifest) and manifest.name not in unnamed
+
+        found = shortlist(listing, _runnable(listing, name, str(store), patcher), patcher, is_wanted)
         for manifest in sorted(found, key=lambda each: (each.loss, _shortcomings(each, patcher))):
             patcher.add_package(manifest, _fetcher(listing, manifest))
         if patcher.candidates:
             listing.save_as_fallback()
+        else:
+            patcher.reasons += [
+                f"{each} is a tuned package, which is loaded only by name. Pass `name={each!r}`."
+                for each, manifest in unnamed.items()
+                if patcher.served_by(manifest)
+            ]
         if not patcher.has_found_any and not patcher.reasons:
             raise StoreError(f"No package in {store} is for this model. It has: {_listed(listing.packages)}.")
     except StoreError as error:

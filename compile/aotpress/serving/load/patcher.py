@@ -32,6 +32,7 @@ from ..format1 import Format1Candidate
 from ..guard.candidate import Candidate, Fetch
 from ..guard.example_call import NoExampleError
 from ..guard.guard import Guard, guard_of, obstacle
+from ..lossy import plan as lossy
 from ..report import Report, logger
 from ..runtime import unregistered
 
@@ -48,6 +49,8 @@ class Patcher:
     def __init__(self, model: Any, serves_siblings: bool = True) -> None:
         """A sibling is at a graph's path in another component of the pipeline, as a ControlNet's block is."""
         self._components = components(model).keys() if serves_siblings else ()
+        self._model = model
+        self._packages: list[Package] = []
         self.reasons: list[str] = []
         self.candidates: dict[str, list[Candidate]] = defaultdict(list)
         self._modules = named_modules(model)
@@ -141,6 +144,7 @@ class Patcher:
         for candidate, paths in fitting:
             for path in paths:
                 self.candidates[path].append(candidate)
+        self._packages.append(package)
         self._rules = rules or self._rules
         if rules and (left := self._left_unquantized(package)):
             self.reasons.append(
@@ -171,7 +175,9 @@ class Patcher:
         if strict and (is_missing or not self.candidates):
             raise LoadError("\n".join(reasons))
 
-        report = Report()
+        report = Report(packages=list(dict.fromkeys(each.title for each in self._packages)))
+        tuned = next((each for each in self._packages if each.lossy.tuned_on), None)
+        plan = lossy.TunedPlan(self._model, tuned, report) if tuned else None
         for reason in reasons:
             report.turn_down(reason)
         if self._rules:
@@ -190,6 +196,10 @@ class Patcher:
                 Guard(module, path, self._waiting[path], report, is_strict, is_waiting=True).install()
         for guard in guards:  # only now, since a guard on a part would outdate the trace of its block
             guard.prepare()
+        if self.candidates:
+            lossy.remove(self._model)  # that of an earlier load
+        if plan:
+            plan.install()
         return report
 
     def _is_optional(self, path: str) -> bool:

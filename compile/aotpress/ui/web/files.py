@@ -80,7 +80,8 @@ def _stored(stored: StoreState, path: str) -> Response | None:
             if path == f"{package.folder}/difference.png":
                 picture = _difference(*map(listing.fetch, samples))
                 return Response(picture, headers=_HEADERS, media_type="image/png")
-            known += samples
+            tried = package.tuning.pictures if package.tuning else ()
+            known += [*samples, *(f"{package.folder}/samples/{each}" for each in tried)]
     if path in known and (kind := _TYPES.get(Path(path).suffix)):
         return FileResponse(listing.fetch(path), headers=_HEADERS, media_type=kind)
     return None

@@ -7,7 +7,6 @@ import pytest
 import sympy
 import torch
 import triton
-import triton.language as tl
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -24,39 +23,15 @@ from aotpress.compiler.inductor.generate import descriptors_in_cpp
 from aotpress.compiler.verify import attention as checks
 from aotpress.compiler.verify.probes import Probe
 from aotpress.environment import detect
-from aotpress.kernels.attention import forward, quantize_kv, reference
+from aotpress.kernels.attention import forward, quantize_kv, reference, select_tiles
 from aotpress.kernels.attention import forward as kernel
 from aotpress.kernels.attention.calls import Attention
+from aotpress.kernels.attention.sparsity import Sparsity
 from aotpress.precision.attention import backend
+from attention_calls import error, exact, noise
 from without_gpu.cross_compile import assert_fits, assert_launches_fit
-from without_gpu.interpreter import interpret
 
 EIGHT_BIT = backend("8bit")
-ON_A_GPU = toys.DEVICE == "cuda"
-
-
-@pytest.fixture
-def run_kernel(monkeypatch):
-    if not ON_A_GPU:
-        interpret(monkeypatch, kernel, quantize_kv)
-        # The interpreter runs no PTX.
-        monkeypatch.setattr(kernel, "_bytes", lambda x: kernel.to_int8(tl.maximum(x, 0)))
-        monkeypatch.setattr(kernel, "_load_pair", lambda place: (tl.load(place), tl.load(place + 1)))
-    return lambda call, capability=0: kernel.attention(call, detect().capability or capability)
-
-
-def noise(batch=1, heads=2, queries=70, keys=300, head_dim=64, dtype=torch.bfloat16):
-    torch.manual_seed(0)
-    sizes = (queries, keys, keys)
-    return Attention(*(torch.randn(batch, heads, n, head_dim, device=toys.DEVICE).to(dtype) for n in sizes))
-
-
-def error(actual, expected):
-    return float((actual.float() - expected).norm() / expected.norm())
-
-
-def exact(call):
-    return Attention(*(each.float() for each in call[:3]), *call[3:]).run()
 
 
 @settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -162,17 +137,27 @@ def test_it_compiles_within_the_shared_memory_and_without_spills(capability, sha
     """Hopper has 227 KB, for two programs."""
     types = dict.fromkeys(("q", "out"), "*bf16") | dict.fromkeys(("v8", "ones"), "*fp8e4nv")
     types |= dict.fromkeys(("gain", "scales"), "*fp32") | {"k8": "*i8", "queries": "i32", "keys": "i32"}
-    described = {
+    types |= {
         name: f"tensordesc<{types[name][1:]}{list(shape)}>"
         for name, shape in kernel.tile_shapes(head_dim).items()
         if kernel.launch_options(capability)["TMA"]
     }
     options = kernel.launch_options(capability) | {"SCALE": 0.1, "HEADS": 24, "HEAD_DIM": head_dim}
-    assert_fits(kernel._attention_kernel, types | described, options, capability, shared_kb)
+    dense = options | dict.fromkeys(kernel.SPARSE_ARGUMENTS)
+    assert_fits(kernel._attention_kernel, types, dense, capability, shared_kb)
+    types |= dict.fromkeys(("share", "bias"), "*fp32") | dict.fromkeys(("k_means", "v_means"), "*bf16")
+    types |= dict.fromkeys(("pixels", "order", "visits"), "*i32")
+    # On sm120 the dense kernel takes every register already.
+    assert_fits(kernel._attention_kernel, types, options, capability, shared_kb, 128 * (capability == 120))
+
     q, k, v = torch.empty(3, 1, 256, 24, head_dim, dtype=torch.bfloat16)
+    arranged, means = Sparsity.dense("cpu").arranged(256), quantize_kv.TileMeans.empty(k)
     with assert_launches_fit(quantize_kv, capability, shared_kb):
         for valid in (None, torch.ones(1, 256, dtype=torch.bool)):
-            quantize_kv.quantize_kv(q, k, v, valid)
+            kv = quantize_kv.quantize_kv(q, k, v, valid)
+            quantize_kv.quantize_kv(q, k, v, valid, arranged.order, means)
+    with assert_launches_fit(select_tiles, capability, shared_kb):
+        select_tiles.select_tiles(q, kv.gain, means, arranged, 0.1, options["BLOCK_M"])
 
 
 def test_a_descriptors_size_is_written_as_cpp():
@@ -210,29 +195,38 @@ def test_a_package_with_it_serves_other_lengths(tmp_path):
     assert graph.attention_checks
 
 
-def test_inductor_schedules_it_for_queries_that_are_a_slice(monkeypatch):
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_inductor_schedules_it_for_queries_that_are_a_slice(monkeypatch, is_sparse):
     """As in the first step of Qwen-Image-2.1. Nothing before code generation needs a GPU."""
 
     class Scheduled(BaseException):
         pass
 
     class Suffix(torch.nn.Module):
-        def forward(self, q, k, v, prefix):
+        def forward(self, q, k, v, prefix, sparsity):
             call = Attention(*(each.transpose(1, 2) for each in ((2 * q)[:, len(prefix) :], k, v)))
+            if is_sparse:
+                return 2 * forward.attention(call._replace(query=call.key + 1), 120, Sparsity(*sparsity))
             return 2 * forward.attention(call, 120)
 
-    def stop(scheduler):
-        ancestors(scheduler)
-        raise Scheduled([type(each.node).__name__ for each in scheduler.nodes])
+    def stop(_scheduler, nodes):
+        raise Scheduled([each.node for each in nodes if not each.node.is_no_op()])
 
-    ancestors, driver, free = Scheduler.compute_ancestors, mock.MagicMock(), torch.export.Dim.AUTO
+    driver, free = mock.MagicMock(), torch.export.Dim.AUTO
     driver.get_current_target.return_value = GPUTarget("cuda", 120, 32)
     monkeypatch.setattr(type(triton.runtime.driver), "active", driver)
-    monkeypatch.setattr(Scheduler, "compute_ancestors", stop)
-    inputs = *(torch.randn(1, 300, 2, 128).bfloat16() for _ in range(3)), torch.ones(20)
+    monkeypatch.setattr(Scheduler, "fuse_nodes", stop)
+    inputs = (
+        *(torch.randn(1, 300, 2, 128).bfloat16() for _ in range(3)),
+        torch.ones(20),
+        [*Sparsity.dense("cpu")],
+    )
     exported = torch.export.export(
-        Suffix(), inputs, dynamic_shapes=[*[{1: free}] * 3, {0: free}], strict=False
+        Suffix(), inputs, dynamic_shapes=[*[{1: free}] * 3, {0: free}, [None] * 3], strict=False
     )
     with pytest.raises(Scheduled) as raised:
         torch._inductor.aoti_compile_and_package(exported, inductor_configs={"cpp.vec_isa_ok": False})
-    assert raised.value.args[0].count("UserDefinedTritonKernel") == 3
+    (nodes,) = raised.value.args
+    assert sum(isinstance(each, ir.UserDefinedTritonKernel) for each in nodes) == 3 + 2 * is_sparse
+    copies = [each for each in nodes if any("clone" in origin.name for origin in each.origins)]
+    assert not copies, "Inductor has not found out which tensors a kernel writes"

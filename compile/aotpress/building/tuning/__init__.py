@@ -1,0 +1,1 @@
+"""The precision `tuned`: finds the fastest plan whose pictures stay within a bound."""

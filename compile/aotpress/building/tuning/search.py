@@ -1,0 +1,52 @@
+"""Finds the fastest plan that meets a bound. Each GPU call repeats it, on remembered scores."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from ...format.record import Record
+from ...format.tuning import Quality
+from ...precision.plan import PrecisionPlan
+
+Split = Literal["searched", "held_out"]
+
+_ROOM = 0.5
+"""A precision that uses more of the allowed error leaves little for skipping, so the next is tried too."""
+
+
+class Score(Record):
+    quality: Quality
+    """That of the worst sample."""
+    seconds: float
+
+
+class Trials(Protocol):
+    def plans(self, precision: PrecisionPlan) -> Sequence[PrecisionPlan]:
+        """In that precision, from no skipping to the most."""
+
+    def score(self, plan: PrecisionPlan, split: Split) -> Score: ...
+
+
+def fastest_plan(trials: Trials, precisions: Sequence[PrecisionPlan], bound: Quality) -> PrecisionPlan | None:
+    passed = []
+    for precision in precisions:
+        plans = trials.plans(precision)
+        used = trials.score(plans[0], "searched").quality.used_of(bound)
+        if used <= 1 and (found := _most_skipping(trials, plans, bound)):
+            passed.append(found)
+            if used <= _ROOM or len(plans) == 1:
+                break
+    return min(passed, key=lambda each: trials.score(each, "searched").seconds, default=None)
+
+
+def _most_skipping(trials: Trials, plans: Sequence[PrecisionPlan], bound: Quality) -> PrecisionPlan | None:
+    """The held-out samples only judge. Where they refuse a plan, a clearly safer one follows."""
+
+    def misses(plan: PrecisionPlan, split: Split = "searched") -> bool:
+        return trials.score(plan, split).quality.used_of(bound) > 1
+
+    last = bisect_left(plans, True, lo=1, key=misses) - 1
+    safer = dict.fromkeys(last * quarters // 4 for quarters in range(4, -1, -1))
+    return next((plans[at] for at in safer if not (misses(plans[at]) or misses(plans[at], "held_out"))), None)

@@ -1,0 +1,184 @@
+"""Makes the measurements that a search asks for, unless its journal has them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from ...compiler.capture.targets import denoisers
+from ...compiler.graphs.progress import ProgressTracker
+from ...compiler.verify.gate import loaded
+from ...core.modules.components import named_modules
+from ...core.timing import timed
+from ...environment import Environment
+from ...errors import ConfigError, GateError
+from ...events import Log
+from ...format.manifest import VerifiedPackage, digest
+from ...format.tuning import Quality
+from ...precision.apply import quantize
+from ...precision.plan import PrecisionPlan
+from ...precision.schedule import Schedule, TunedOn
+from ...precision.schemes import NONE
+from ...serving.lossy.identity import weights_digest
+from ...serving.lossy.steps import DenoiserCall
+from ...version import __version__
+from ..request import BuildRequest
+from ..samples import eager_sample
+from . import plans
+from .folder import SHARED, search_folder
+from .journal import Entry, Journal
+from .precisions import Precisions, key_of
+from .references import Case, References, cases
+from .search import Score, Split
+from .survey import Survey, survey, watching
+from .trajectory import Trajectory, trajectory
+
+
+class Tuner:
+    def __init__(
+        self, request: BuildRequest, environment: Environment, progress: ProgressTracker, log: Log
+    ) -> None:
+        self.config = request.source.config.fitted_to(environment)
+        self.folder = search_folder(request.build_key)
+        self.precisions = Precisions(request, environment, self.folder, progress, log)
+        self.references, self.cases = References(self.folder), cases(self.config.tuning)
+        self._environment, self._progress, self._log = environment, progress, log
+        model = self.precisions.workload().model
+        self._denoisers = tuple(denoisers(model))
+        self._weights = weights_digest(model, self._denoisers)
+        subject = digest(
+            [
+                request.build_key.model_dump(),
+                environment.variant,
+                request.source.commit,
+                self._weights,
+                __version__,
+            ]
+        )
+        self.journal = Journal.open(
+            self.folder, subject, request.cache, self.config.name, environment.variant
+        )
+
+    def survey(self) -> Survey:
+        if self.journal.survey is None:
+            with self._measuring("measure what 8 bits cost, and which options the model takes"):
+                self.journal.survey = survey(self.precisions.workload(), self.config)
+        return self.journal.survey
+
+    def options(self) -> list[str]:
+        """Those that the config allows and the model takes."""
+        settings, without = self.config.tuning, self.survey().without
+        for option, why in without.items():
+            if getattr(settings, option):
+                raise ConfigError(
+                    f"{self.config.name} cannot have `tuning.{option}`: {why}. Remove that key."
+                )
+        return [each for each in ("sparsity", "cache") if settings.allows(each) and each not in without]
+
+    def make_references(self, some: Iterable[Case]) -> None:
+        def count(call: DenoiserCall) -> Any:
+            self.journal.steps = call.steps
+            return call.run()
+
+        for case in (each for each in some if each not in self.references):
+            workload = self.precisions.workload()
+            with self._measuring(None), watching(workload.model, count):
+                sample, seconds = timed(partial(eager_sample, workload, self._log, *case))
+                if sample is None:
+                    raise ConfigError(
+                        "The model makes no pictures, so no plan can be tuned. Use another precision."
+                    )
+                self.journal.eager_seconds[str(case.seed)] = seconds
+                if case == self.cases["searched"][0]:
+                    self.journal.eager_picture = sample.save(self.folder, f"{SHARED}eager")
+            self.references[case] = sample
+
+    def trajectory(self) -> Trajectory:
+        if self.journal.trajectory is None and (options := self.options()):
+            workload = self.precisions.workload()
+            sample = partial(workload.sample, *self.cases["searched"][0])
+            with self._measuring(f"measure the errors of {' and '.join(options)} along eager's trajectory"):
+                self.journal.trajectory = trajectory(
+                    workload.model, sample, self.config, self.survey(), options, self._environment
+                )
+        return self.journal.trajectory or Trajectory(steps=(), attention_ms={})
+
+    def plans(self, precision: PrecisionPlan) -> list[PrecisionPlan]:
+        if (key := key_of(precision)) not in self.journal.graphs:
+            self.journal.graphs[key] = plans.GraphTimes.of(self.precisions.package(precision)[0].graphs)
+            self.journal.save(self.folder)
+        settings, graphs = self.config.tuning, self.journal.graphs[key]
+        if settings.is_fixed:
+            found = [plans.fixed_schedule(settings, self.journal.steps, graphs)]
+        else:
+            found = plans.schedules(self.trajectory(), graphs)
+        return [precision.model_copy(update={"lossy": each}) for each in found]
+
+    def package(self, plan: PrecisionPlan) -> VerifiedPackage:
+        """With the plan's schedule, for the model that `precisions.workload(plan)` gives."""
+        package, _ = self.precisions.package(precision_of(plan))
+        model, found = self.precisions.workload(plan).model, self.survey()
+        quantize(named_modules(model), package.quantization)
+        tuned_on = TunedOn(
+            pipeline=type(model).__name__,
+            scheduler=type(getattr(model, "scheduler", None)).__name__,
+            denoisers=self._denoisers,
+            arguments=found.arguments,
+            weights=tuple(dict.fromkeys((self._weights, weights_digest(model, self._denoisers)))),
+        )
+        layout = {"pixels": found.pixels, "text_first": found.text_first, "tuned_on": tuned_on}
+        return package.model_copy(update={"lossy": plan.lossy.model_copy(update=layout)})
+
+    def score(self, plan: PrecisionPlan, split: Split) -> Score:
+        entry = self.journal.trials.get(key_of(plan)) or Entry(label=_described(plan))
+        if split not in entry.scores:
+            package = self.package(plan)
+            with self._measuring(f"try {entry.label}" + " on held-out samples" * (split == "held_out")):
+                entry.scores[split] = self._try(plan, package, entry, self.cases[split])
+                self.journal.trials[key_of(plan)] = entry
+            self._log.info(f"{entry.scores[split].quality}, at {self.speedup(entry):.2f}x eager")
+        return entry.scores[split]
+
+    def speedup(self, entry: Entry) -> float:
+        return min(self.journal.eager_seconds.values()) / entry.scores["searched"].seconds
+
+    def _try(self, plan: PrecisionPlan, package: VerifiedPackage, entry: Entry, some: list[Case]) -> Score:
+        workload, (_, folder) = self.precisions.workload(plan), self.precisions.package(precision_of(plan))
+        qualities, times = [], []
+        with loaded(workload.model, package, folder, strict=False) as report:
+            for case in some:
+                sample, seconds = timed(partial(workload.sample, *case))
+                assert sample
+                qualities.append(self.references[case].quality(sample))
+                times.append(seconds)
+                entry.picture = entry.picture or sample.save(
+                    self.folder, f"{SHARED}{len(self.journal.trials) + 1}"
+                )
+        for reason in (each for each in report.reasons if each.startswith(f"{package.name} skips no")):
+            raise GateError(f"The plan could not be tried, and nothing was published. {reason}")
+        return Score(quality=Quality.worst(qualities), seconds=min(times))
+
+    @contextmanager
+    def _measuring(self, stage: str | None) -> Iterator[None]:
+        with self._progress.within_the_call(), self._log.stage(stage) if stage else nullcontext():
+            yield
+        self.journal.save(self.folder)
+        self._progress.add_measurement()
+
+
+def precision_of(plan: PrecisionPlan) -> PrecisionPlan:
+    return plan.model_copy(update={"lossy": Schedule()})
+
+
+def _described(plan: PrecisionPlan) -> str:
+    schedule, spared = (
+        plan.lossy,
+        sum(path[-1].isdecimal() and each == NONE for path, each in plan.quantization.items()),
+    )
+    parts = [*filter(None, [precision_of(plan).label])]
+    parts += [f"{spared} blocks unquantised"] * bool(spared)
+    parts += [f"{schedule.mean_share:.0%} of the tiles"] * bool(schedule.shares)
+    parts += [f"{len(schedule.cached)} of {schedule.steps} steps cached"] * bool(schedule.cached)
+    return ", ".join(parts) or "the exact plan"
