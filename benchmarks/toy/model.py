@@ -1,4 +1,4 @@
-"""A small transformer of Wan's class that draws clips of 64 px. It works on pixels, so its VAE does nothing."""
+"""A small transformer of Wan's class that draws clips of 64 px. It works on pixels, and has no VAE."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,7 @@ class Pixels(ModelMixin, ConfigMixin):
     def __init__(
         self,
         z_dim: int = 3,
-        scale_factor_temporal: int = 1,
+        scale_factor_temporal: int = 2,
         scale_factor_spatial: int = 1,
         latents_mean: tuple[float, ...] = (0, 0, 0),
         latents_std: tuple[float, ...] = (0.5, 0.5, 0.5),

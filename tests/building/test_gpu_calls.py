@@ -21,6 +21,17 @@ import itertools
 from aotpress.compiler.graphs import progress
 progress.monotonic = itertools.count(step=80).__next__
 """
+ONE_TRIAL_A_CALL = """
+from aotpress.building.tuning.tuner import Tuner
+from aotpress.compiler.graphs.progress import Interrupted
+
+def once(tuner, *arguments, attempt=Tuner._try):
+    if vars(tuner).setdefault("first", arguments) is not arguments:
+        raise Interrupted
+    return attempt(tuner, *arguments)
+
+Tuner._try = once
+"""
 BUILD = """
 import json, sys, time
 from aotpress.building import workers, workflow
@@ -81,10 +92,10 @@ def test_a_free_account_finishes_three_calls_across_a_pause_and_a_restart(hub, s
     assert not any(path.startswith("_unfinished/") for path in hub.files("me/aoti"))
 
 
-def built(scheduler, folder, text, clock_speed=1, **variables):
+def built(scheduler, folder, text, clock_speed=1, preamble="", **variables):
     (config := folder / "mine.toml").write_text(text)
     arguments = config, folder / "store", clock_speed
-    process = python("-c", PREAMBLE + BUILD, *arguments, **scheduler.variables, **variables)
+    process = python("-c", PREAMBLE + preamble + BUILD, *arguments, **scheduler.variables, **variables)
     return printed_json(process)
 
 
@@ -94,6 +105,27 @@ def test_only_the_last_call_of_a_quantised_build_makes_a_sample(scheduler, toolk
     error, log = built(scheduler, tmp_path, text, **toolkit)
     steps = re.findall(r"\] (asking|compile|sample with eager|verify)", "\n".join(log))
     assert (error, steps) == (None, ["asking", "compile", "asking", "sample with eager", "verify"])
+    assert not list(tmp_path.glob("store/_unfinished/*"))
+
+
+def test_a_search_goes_on_over_calls_and_from_an_empty_disk(scheduler, toolkit, tmp_path):
+    def charge(request):
+        scheduler.accounts["free"].used += 150 * (request.path == "/release")
+
+    text = re.sub("targets.*", "targets = ['transformer.norm_out']\ntuning.samples = 1", THREE_GRAPHS)
+    text = text.replace("tiny-flux", "tiny-flux-tuned").replace("200", "100\ngate.psnr = 20")
+    scheduler.intercept = charge
+    error, first = built(
+        scheduler, tmp_path, text, preamble=ONE_TRIAL_A_CALL, AOTPRESS_CACHE=tmp_path / "first", **toolkit
+    )
+    assert "The search for a plan has made" in error
+    assert list(tmp_path.glob("store/_unfinished/*/tuning-journal.json"))
+
+    scheduler.intercept, scheduler.accounts["free"].used = lambda _: None, 0
+    error, second = built(scheduler, tmp_path, text, AOTPRESS_CACHE=tmp_path / "second", **toolkit)
+    stages = re.findall(r"\] ((?:try|measure|compile) .*): [\d.]+ s", "\n".join(first + second))
+    assert error is None
+    assert len(stages) == len(set(stages)) > 5
     assert not list(tmp_path.glob("store/_unfinished/*"))
 
 

@@ -129,8 +129,8 @@ def _with_trials(card: str, built: Manifest) -> str:
     if not ((tuning := built.tuning) and tuning.trials):
         return _with_section(card, "tuning", built.folder, None)
     rows = (
-        f"| {number} | {_plain(each.label)}{' **(published)**' * (each == tuning.chosen)} | {each.speedup:.2f}x "
-        f"| {each.quality} | [picture]({built.folder}/samples/{each.picture}) |"
+        f"| {number} | {_plain(each.label)}{' **(published)**' * (each == tuning.chosen)} "
+        f"| {each.speedup:.2f}x | {each.quality} | [picture]({built.folder}/samples/{each.picture}) |"
         for number, each in enumerate(tuning.trials, 1)
     )
     text = _TRIALS.format(

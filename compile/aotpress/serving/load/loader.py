@@ -18,7 +18,7 @@ from ...hub import requests
 from ...hub.links import folder_cure
 from ...precision.emulation import outside_emulation
 from ...store import Listing, Location, PackageId, Store, open_store
-from .. import postprocessing
+from .. import postprocessing, text_attention
 from ..guard.candidate import Fetch
 from ..guard.guard import Guard, guard_of
 from ..lossy import plan as lossy
@@ -71,6 +71,8 @@ def remember(model: Any, found: Report) -> Report:
     _reports.update(dict.fromkeys(components(model).values(), found))
     if found.patched:
         postprocessing.install(model)
+    if found.patched and on_zerogpu():
+        text_attention.install(model)
     collect_once()
     return found
 
@@ -80,6 +82,7 @@ def unload(model: Any) -> None:
     _remove_guards(model)
     lossy.remove(model)
     postprocessing.remove(model)
+    text_attention.remove(model)
 
 
 @contextmanager

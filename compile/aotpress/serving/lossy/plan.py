@@ -75,7 +75,7 @@ class TunedPlan:
             if not (lock := _locks.setdefault(components(self._model)[name], threading.Lock())).acquire(
                 False
             ):
-                return GuardError("another thread's request is using its denoiser")
+                return GuardError("another thread's request is using its denoiser.")
             stack.callback(lock.release)
         return None
 
@@ -100,7 +100,7 @@ class _Request:
             self._plan.turn_down(GuardError(f"it was tuned without `{min(others)}`", _TUNE_IT))
             return call.run()
         if self._caches and call.steps < self._schedule.steps:
-            self._plan.turn_down(GuardError(f"it was tuned for {self._schedule.steps} or more"), "steps")
+            self._plan.turn_down(GuardError(f"it was tuned for {self._schedule.steps} or more."), "steps")
         shapes = tuple(each.shape for each in call.arguments.values() if isinstance(each, Tensor))
         with sparse(self._sparsities(call, shapes)):
             return self._with_cache(call, shapes) if self._caches else call.run()

@@ -20,6 +20,7 @@ from ...errors import Error
 from ...format.graph import Check
 from ...format.manifest import Manifest, digest
 from ...precision.presets import by_precision, split_name
+from ...store.plot import speed_against_quality
 from ..auth import access
 from ..auth.access import Caller
 from ..runs.record import FINAL_STATUSES, Options, RunRecord, outcome
@@ -196,4 +197,5 @@ _templates.globals |= {
     "jobs": jobs,
     "snippet_for": snippet,
     "tightest": _tightest,
+    "plot": lambda tuning: Markup(speed_against_quality(tuning)),
 }
