@@ -50,7 +50,7 @@ def speed() -> None:
             sparsity = Sparsity.of(share, [grid], False, "cuda")
             runs[f"{share:.0%} of the tiles"] = partial(kernel.attention, call, capability, sparsity)
         with preferring("cudnn"):
-            ms = milliseconds({name: as_cuda_graph(run) for name, run in runs.items()}, 0.3, turns=3)
+            ms = milliseconds({name: as_cuda_graph(run) for name, run in runs.items()}, 0.2, turns=3)
         times = ", ".join(f"{name} {each:.3f} ms ({ms['cuDNN'] / each:.2f}x)" for name, each in ms.items())
         print(f"{heads} heads, {tokens} tokens: {times}")
 

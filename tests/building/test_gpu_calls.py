@@ -6,6 +6,7 @@ import psutil
 import pytest
 from gradio_client import Client
 
+from fakes.loopback import Reply
 from fakes.zerogpu import PREAMBLE, FakeScheduler
 from processes import app, eventually, printed_json, python
 
@@ -109,19 +110,20 @@ def test_only_the_last_call_of_a_quantised_build_makes_a_sample(scheduler, toolk
 
 
 def test_a_search_goes_on_over_calls_and_from_an_empty_disk(scheduler, toolkit, tmp_path):
-    def charge(request):
-        scheduler.accounts["free"].used += 150 * (request.path == "/release")
+    def refuse_a_third_call(request):
+        if request.path == "/schedule" and len(scheduler.calls) >= 2:
+            return Reply(429, {"left": 0, "wait": 3600})
 
     text = re.sub("targets.*", "targets = ['transformer.norm_out']\ntuning.samples = 1", THREE_GRAPHS)
     text = text.replace("tiny-flux", "tiny-flux-tuned").replace("200", "100\ngate.psnr = 20")
-    scheduler.intercept = charge
+    scheduler.intercept = refuse_a_third_call
     error, first = built(
         scheduler, tmp_path, text, preamble=ONE_TRIAL_A_CALL, AOTPRESS_CACHE=tmp_path / "first", **toolkit
     )
     assert "The search for a plan has made" in error
     assert list(tmp_path.glob("store/_unfinished/*/tuning-journal.json"))
 
-    scheduler.intercept, scheduler.accounts["free"].used = lambda _: None, 0
+    scheduler.intercept = lambda _: None
     error, second = built(scheduler, tmp_path, text, AOTPRESS_CACHE=tmp_path / "second", **toolkit)
     stages = re.findall(r"\] ((?:try|measure|compile) .*): [\d.]+ s", "\n".join(first + second))
     assert error is None

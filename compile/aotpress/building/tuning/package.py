@@ -33,7 +33,10 @@ def tuned_package(
     for option, why in tuner.survey().without.items():
         if option not in options and config.tuning.allows(option):
             log.info(f"there is no {option} in the search: {why}")
-    ladder = precisions(config.plan, tuner.survey())
+    fastest = config.plan
+    if fastest.attention == "sparse" and "sparsity" not in options:  # its graphs need not choose tiles
+        fastest = fastest.model_copy(update={"attention": "8bit"})
+    ladder = precisions(fastest, tuner.survey())
 
     if config.tuning.is_fixed:
         tuner.make_references([EXAMPLE])

@@ -25,8 +25,6 @@ from .sparsity import Sparsity
 
 _TOP_BYTE = tl.constexpr(reference.TOP_BYTE)
 _TOP_LOG2 = tl.constexpr(math.log2(reference.TOP_VALUE))
-_MEANS = tl.constexpr(64)
-"""The means of tiles that are taken at a time."""
 SPARSE_ARGUMENTS = (*Sparsity._fields, *Selection._fields, "k_means", "v_means")
 """Those of the kernel that are None for dense attention."""
 
@@ -53,7 +51,8 @@ def launch_options(capability: int) -> dict[str, Any]:
     """
     block_m, warps = {89: (64, 8), 90: (64, 4)}.get(capability, (128, 8))
     switches = {"BY_TILE": capability in (89, 90), "TMA": capability == 90}
-    return {"BLOCK_M": block_m, **switches, "num_warps": warps, "num_stages": 3}
+    blocks = {"BLOCK_M": block_m, "BLOCK_MEANS": 128 if capability == 90 else 32}
+    return {**blocks, **switches, "num_warps": warps, "num_stages": 3}
 
 
 def tile_shapes(head_dim: int) -> dict[str, tuple[int, int]]:
@@ -138,6 +137,7 @@ def _attention_kernel(
     HEAD_DIM: tl.constexpr,
     SCALE: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    BLOCK_MEANS: tl.constexpr,
     BY_TILE: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
@@ -154,47 +154,20 @@ def _attention_kernel(
     # The sums are kept in the units of the latest tile: 2^m_i for `l_i`, and 2^m_i * v_scale for `acc`.
     acc, l_i = tl.zeros((BLOCK_M, HEAD_DIM), tl.float32), tl.zeros((BLOCK_M, SUM_WIDTH), tl.float32)
     m_i = tl.full((BLOCK_M,), -1e30, tl.float32)
-    first, first_ones, steps = off_bh * tiles, batch * tiles, tiles
-    scales += first * 2
-    if order is not None:
+    first, candidates = off_bh * tiles, 0
+    state = acc, l_i, m_i, m_i, tl.full((), 1, tl.float32)
+    inputs = q8, q_scale, k8, v8, ones, scales + first * 2, first, batch * tiles
+    if order is not None:  # the tiles after the candidates are dense, and at a share of one there are none
         is_sparse = tl.minimum((tl.program_id(0) + 1) * BLOCK_M, queries) <= tl.load(pixels)
         candidates = tl.where(is_sparse, tl.load(pixels) // BLOCK_N, 0)
-        count = visit_count(share, candidates)
-        steps = tiles - candidates + count
         row = (off_bh * tl.num_programs(0) + tl.program_id(0)) * tiles
-
-    m_max, v_scale = m_i, 1.0
-    for step in range(0, steps, 1):
-        tile = step
-        if order is not None:  # the chosen tiles, and then those that are no candidates
-            listed = _load_index(visits + row + tl.minimum(step, tiles - 1))
-            tile = tl.where(step < count, listed, step + tiles - steps)
-        pair = scales + 2 * tile
-        k_scale, new_v_scale = _load_pair(pair) if TMA else (tl.load(pair), tl.load(pair + 1))
-        qk_scale = (q_scale + 0 * m_i) * k_scale  # in the layout of `m_i`, or it would be converted each time
-        qk = tl.dot(q8, _transposed(k8, first, tile, BLOCK_N, HEAD_DIM, TMA), out_dtype=tl.int32)
-        m_ij = tl.max(qk, 1).to(tl.float32) * qk_scale
-        m_max = tl.maximum(m_max, m_ij)
-        m_ij = tl.maximum(m_ij, m_max - 24)  # or the sums could overflow
-        codes = qk.to(tl.float32) * (8 * qk_scale)[:, None] + (m_ij * -8 + _TOP_BYTE)[:, None]
-        p = _bytes(_as_operand(codes, BLOCK_M)).to(tl.float8e4nv, bitcast=True)
-
-        v_tile = _transposed(v8, first, tile, HEAD_DIM, BLOCK_N, TMA)
-        one_tile = _transposed(ones, first_ones, tile, SUM_WIDTH, BLOCK_N, TMA)
-        alpha = tl.exp2(m_i - m_ij)[:, None]
-        if BY_TILE:
-            l_ij = tl.dot(p, one_tile)
-            acc = tl.fma(acc, alpha * (v_scale / new_v_scale), tl.dot(p, v_tile))
-            l_i = tl.fma(l_i, alpha, l_ij)
-        else:
-            l_i = tl.dot(p, one_tile, l_i * alpha)
-            acc = tl.dot(p, v_tile, acc * (alpha * (v_scale / new_v_scale)))
-        m_i, v_scale = m_ij, new_v_scale
-
-    l_i = tl.max(l_i, 1)
-    if order is not None:
         means = k_means + first * HEAD_DIM, v_means + first * HEAD_DIM, bias + row
-        acc, l_i, v_scale = _attend_means(acc, l_i, m_i, v_scale, q8, q_scale, means, candidates)
+        state = _attend_means(state, q8, q_scale, means, candidates, BLOCK_MEANS)
+        state = _attend_tiles(state, inputs, visits + row, 0, visit_count(share, candidates), BY_TILE, TMA)
+    state = _attend_tiles(state, inputs, None, candidates, tiles, BY_TILE, TMA)
+
+    acc, l_i, _, _, v_scale = state
+    l_i = tl.max(l_i, 1)
     # With another cache modifier, so that the offsets are not kept in registers all through the loop.
     start, offs, mask = _rows(order, batch * queries * HEADS + head, queries, HEADS, HEAD_DIM, BLOCK_M, ".cg")
     tl.store(out + start + offs, acc * tl.where(l_i > 0, v_scale / l_i, 0)[:, None], mask)
@@ -221,30 +194,71 @@ def _rows(
 
 
 @triton.jit
+def _attend_tiles(
+    state: tl.tensor,
+    inputs: tl.tensor,
+    visits: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    BY_TILE: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """The tiles from `start` to `stop`, or those that `visits` has there."""
+    acc, l_i, m_i, m_max, v_scale = state
+    q8, q_scale, k8, v8, ones, scales, first, first_ones = inputs
+    BLOCK_M: tl.constexpr = acc.shape[0]
+    HEAD_DIM: tl.constexpr = acc.shape[1]
+    for step in range(start, stop, 1):
+        # The pipelined loop reads ahead, also past its end.
+        tile = step if visits is None else _load_index(visits + tl.maximum(tl.minimum(step, stop - 1), 0))
+        pair = scales + 2 * tile
+        k_scale, new_v_scale = _load_pair(pair) if TMA else (tl.load(pair), tl.load(pair + 1))
+        qk_scale = (q_scale + 0 * m_i) * k_scale  # in the layout of `m_i`, or it would be converted each time
+        qk = tl.dot(q8, _transposed(k8, first, tile, BLOCK_N, HEAD_DIM, TMA), out_dtype=tl.int32)
+        m_ij = tl.max(qk, 1).to(tl.float32) * qk_scale
+        m_max = tl.maximum(m_max, m_ij)
+        m_ij = tl.maximum(m_ij, m_max - 24)  # or the sums could overflow
+        codes = qk.to(tl.float32) * (8 * qk_scale)[:, None] + (m_ij * -8 + _TOP_BYTE)[:, None]
+        p = _bytes(_as_operand(codes, BLOCK_M)).to(tl.float8e4nv, bitcast=True)
+
+        v_tile = _transposed(v8, first, tile, HEAD_DIM, BLOCK_N, TMA)
+        one_tile = _transposed(ones, first_ones, tile, SUM_WIDTH, BLOCK_N, TMA)
+        alpha = tl.exp2(m_i - m_ij)[:, None]
+        if BY_TILE:
+            l_ij = tl.dot(p, one_tile)
+            acc = tl.fma(acc, alpha * (v_scale / new_v_scale), tl.dot(p, v_tile))
+            l_i = tl.fma(l_i, alpha, l_ij)
+        else:
+            l_i = tl.dot(p, one_tile, l_i * alpha)
+            acc = tl.dot(p, v_tile, acc * (alpha * (v_scale / new_v_scale)))
+        m_i, v_scale = m_ij, new_v_scale
+    return acc, l_i, m_i, m_max, v_scale
+
+
+@triton.jit
 def _attend_means(
-    acc: tl.tensor,
-    l_i: tl.tensor,
-    m_i: tl.tensor,
-    v_scale: tl.tensor,
+    state: tl.tensor,
     q8: tl.tensor,
     q_scale: tl.tensor,
     means: tl.tensor,
     tiles: tl.tensor,
+    BLOCK_MEANS: tl.constexpr,
 ) -> tl.tensor:
-    """Adds attention to the mean key and value of each tile that was not visited, in bfloat16."""
+    """Attention to the mean key and value of each tile that is not visited, in bfloat16."""
+    acc, l_i, m_i, _, v_scale = state
     k_means, v_means, bias = means
     q, offs_d = q8.to(tl.float32).to(k_means.dtype.element_ty), tl.arange(0, acc.shape[1])
-    for first in tl.range(0, tiles, _MEANS, num_stages=2):
-        tile = first + tl.arange(0, _MEANS)
+    for first in tl.range(0, tiles, BLOCK_MEANS, num_stages=1):
+        tile = first + tl.arange(0, BLOCK_MEANS)
         offs, mask = tile[:, None] * acc.shape[1] + offs_d[None, :], tile < tiles
         qk = tl.dot(q, tl.trans(tl.load(k_means + offs, mask[:, None], other=0))) * q_scale[:, None]
         qk += tl.load(bias + tile, mask, other=-float("inf"))[None, :]
         m_ij = tl.maximum(m_i, tl.max(qk, 1))
-        p, alpha = tl.exp2(qk - (m_ij - _TOP_LOG2)[:, None]), tl.exp2(m_i - m_ij)
+        p, alpha = tl.exp2(qk - (m_ij - _TOP_LOG2)[:, None]), tl.exp2(m_i - m_ij)[:, None]
         v = tl.load(v_means + offs, mask[:, None], other=0)
-        acc = tl.dot(p.to(q.dtype), v, acc * (alpha * v_scale)[:, None])
-        l_i, m_i, v_scale = l_i * alpha + tl.sum(p, 1), m_ij, 1.0
-    return acc, l_i, v_scale
+        acc = tl.dot(p.to(q.dtype), v, acc * (alpha * v_scale))
+        l_i, m_i, v_scale = l_i * alpha + tl.sum(p, 1)[:, None], m_ij, 1.0
+    return acc, l_i, m_i, m_i, v_scale
 
 
 @triton.jit

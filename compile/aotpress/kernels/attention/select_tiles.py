@@ -105,20 +105,31 @@ def _top_k_kernel(
     bias: tl.tensor,
     tokens: tl.tensor,
 ) -> None:
-    """One warp for one block of queries. It finds the k-th score bit by bit, which is faster than a sort."""
+    """One warp for one block of queries."""
     candidates, off_bh = tl.load(pixels) // BLOCK_N, tl.program_id(1).to(tl.int64)
-    if candidates == 0:
-        return
-    tiles, tile = (tokens + BLOCK_N - 1) // BLOCK_N, tl.arange(0, _MAX_TILES)
-    start, mask = (off_bh * tl.num_programs(0) + tl.program_id(0)) * tiles, tile < candidates
-    bits = tl.load(scores + start + tile, mask, other=0).to(tl.int32, bitcast=True)
-    ranks = tl.where(mask, ((bits ^ ((bits >> 31) & 0x7FFFFFFF)) >> 1) + 2**30, -1)  # ordered as the floats
-    count, threshold = visit_count(share, candidates), tl.zeros((), tl.int32)
-    for bit in range(30, -1, -1):
+    tiles, count = (tokens + BLOCK_N - 1) // BLOCK_N, visit_count(share, candidates)
+    start = (off_bh * tl.num_programs(0) + tl.program_id(0)) * tiles
+    rows = scores + start, statistics + 2 * off_bh * tiles, visits + start, bias + start
+    if candidates > _MAX_TILES // 4:
+        _top_k(rows, candidates, count, _MAX_TILES)
+    elif candidates > 0:
+        _top_k(rows, candidates, count, _MAX_TILES // 4)
+
+
+@triton.jit
+def _top_k(rows: tl.tensor, candidates: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """It finds the k-th score bit by bit, which is faster than a sort. The last 8 bits do not count."""
+    scores, statistics, visits, bias = rows
+    tile = tl.arange(0, WIDTH)
+    mask = tile < candidates
+    bits = tl.load(scores + tile, mask, other=0).to(tl.int32, bitcast=True)
+    ranks = tl.where(mask, ((bits ^ ((bits >> 31) & 0x7FFFFFFF)) >> 8) + 2**23, -1)  # ordered as the floats
+    threshold = tl.zeros((), tl.int32)
+    for bit in range(23, -1, -1):
         trial = threshold | (1 << bit)
         threshold = tl.where(tl.sum((ranks >= trial).to(tl.int32)) >= count, trial, threshold)
     above, tied = ranks > threshold, ranks == threshold
     visited = above | (tied & (tl.cumsum(tied.to(tl.int32)) <= count - tl.sum(above.to(tl.int32))))
-    tl.store(visits + start + tl.cumsum(visited.to(tl.int32)) - 1, tile, visited)
-    keys = tl.where(visited, 0, tl.load(statistics + 2 * (off_bh * tiles + tile), mask, other=0))
-    tl.store(bias + start + tile, tl.where(keys > 0, tl.log2(tl.maximum(keys, 1)), -float("inf")), mask)
+    tl.store(visits + tl.cumsum(visited.to(tl.int32)) - 1, tile, visited)
+    keys = tl.where(visited, 0, tl.load(statistics + 2 * tile, mask, other=0))
+    tl.store(bias + tile, tl.where(keys > 0, tl.log2(tl.maximum(keys, 1)), -float("inf")), mask)
