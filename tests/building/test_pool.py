@@ -47,7 +47,12 @@ def pool_processes():
     return [each for each in psutil.Process().children() if "graphs.pool" in " ".join(each.cmdline())]
 
 
-def test_the_pool_compiles_what_the_gate_passes_and_is_gone_afterwards(patient, tmp_path):
+def test_the_pool_compiles_what_the_gate_passes_and_is_gone_afterwards(patient, tmp_path, monkeypatch):
+    def submit(pool, task, submit=CompilePool.submit):
+        events.append("submitted")
+        return submit(pool, task)
+
+    monkeypatch.setattr(CompilePool, "submit", submit)
     (file := tmp_path / "mine.toml").write_text(
         "extends = 'tiny-flux'\ntargets = ['transformer.norm_out', 'transformer.context_embedder']\n"
         "axes = {}\nlora = false\nquantize = { 'transformer.norm_out' = 'int8' }"
@@ -57,7 +62,7 @@ def test_the_pool_compiles_what_the_gate_passes_and_is_gone_afterwards(patient, 
     assert (result.status, result.error) == ("published", None)
     log = "\n".join(map(str, events))
     assert sorted(re.findall(r"(\w+), beside other graphs", log)) == ["AdaLayerNormContinuous", "Linear"]
-    assert log.index("capture what can start compiling") < log.index("sample with eager")
+    assert [each.count("submitted") for each in log.split("sample with eager ...")] == [2, 0]
     assert all(check.passed for graph in result.manifest.graphs for check in graph.checks)
     assert not pool_processes()
 

@@ -17,7 +17,7 @@ from ..compiler.graphs.generator import Generator
 from ..compiler.graphs.pool_size import PoolSize
 from ..compiler.graphs.progress import Interrupted, ProgressTracker
 from ..compiler.graphs.spec import Settings
-from ..compiler.quantize import quantized, unquantized_among
+from ..compiler.quantize import quantized
 from ..compiler.shapes.dynamic import declared_dims, declared_integers
 from ..compiler.stock_format import StockFormat
 from ..compiler.verify.coverage import coverage
@@ -36,7 +36,7 @@ from ..serving.load.loader import unpatched
 from ..sources.base import Workload
 from ..store.graphs import GraphCache
 from ..version import __version__
-from .parts import compile_in_parts, roles_of
+from .parts import compile_in_parts
 
 _SLOW_IMPORTS = (
     "diffusers.models.modeling_utils",
@@ -88,23 +88,6 @@ def open_compiler(
         yield compiler
 
 
-def submit_unquantized(workload: Workload, config: Config, compiler: Compiler, log: Log) -> Capture | None:
-    """Captures the modules that stay as they are, so that they compile while the eager sample is made.
-
-    The capture then serves the gate as their fresh inputs.
-    """
-    model, targets = workload.model, targets_of(workload.model, config)
-    modules = unquantized_among(targets | find_auxiliary(model, config), model, config)
-    if not (modules and compiler.generator.pool):
-        return None
-    lora = lora_targets(model, targets, config.lora, Log(log.name, lambda _: None))
-    with unpatched(model), lora_removed(*targets.values()), frozen():
-        with log.stage("capture what can start compiling"):
-            found = capture(modules, workload.examples(2))
-        compiler.submit(found, roles_of(workload, config, found, lora))
-    return found
-
-
 @contextmanager
 def compiling(
     workload: Workload,
@@ -119,7 +102,7 @@ def compiling(
     """Inside, the GPU is free and the C++ compiler is running, until the compilation's `finish`.
 
     With `restore`, a model that the config quantises gets its own weights back at the end. `early` is what
-    `submit_unquantized` has captured.
+    `submit_early` has captured.
     """
     settings, environment = compiler.settings, compiler.settings.environment
     model, targets = workload.model, targets_of(workload.model, config)

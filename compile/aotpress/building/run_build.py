@@ -12,7 +12,8 @@ from ..environment import Environment, detect, on_zerogpu
 from ..events import Log
 from ..format.manifest import BuildKey, Samples, VerifiedPackage
 from . import rebuild
-from .package import compiling, make_manifest, open_compiler, submit_unquantized
+from .head_start import submit_early
+from .package import compiling, make_manifest, open_compiler
 from .request import AlreadyPublished, BuildOutcome, BuildRequest
 from .samples import compared_samples, eager_sample
 from .tuning.package import tuned_package
@@ -61,7 +62,7 @@ def _package(
             workload = source.load(environment.device, log.progress)
         # A quantised model makes it while it has its own weights, and any other while its graphs build.
         samples_first = (config.quantize or pool) and not call.compiles_only
-        early = submit_unquantized(workload, built, compiler, log) if samples_first else None
+        early = submit_early(workload, built, compiler, log) if samples_first else None
         eager = eager_sample(workload, log) if samples_first else None
         with compiling(workload, built, build_key, compiler, log, restore=False, early=early) as compilation:
             if not samples_first:

@@ -31,7 +31,8 @@ def quantized(model: Any, config: Config, restore: bool) -> Iterator[Quantized]:
     modules, targets = named_modules(model), targets_of(model, config)
     rules = quantization_rules(config, modules, targets)
     require_weights(modules, rules)
-    keep = set(modules.values()) if restore else _one_of_each_layout(targets, rules)
+    kept = modules if restore else one_of_each_layout(targets, rules)
+    keep = {layer for each in kept.values() for layer in each.modules()}
     originals = quantize(modules, rules, keep)
     try:
         if rules and not any(map(is_quantized, _weights(modules))):
@@ -69,14 +70,14 @@ def quantization_rules(
     return rules
 
 
-def _one_of_each_layout(targets: Mapping[str, nn.Module], rules: Rules) -> set[nn.Module]:
-    layouts: dict[object, nn.Module] = {}
+def one_of_each_layout(targets: Mapping[str, nn.Module], rules: Rules) -> dict[str, nn.Module]:
+    layouts: dict[object, str] = {}
     for path, target in targets.items():
         layers = tuple(
             (with_wildcards(name), scheme_of(name, rules)) for name, _ in target.named_modules(prefix=path)
         )
-        layouts.setdefault(layers, target)
-    return {layer for target in layouts.values() for layer in target.modules()}
+        layouts.setdefault(layers, path)
+    return {path: targets[path] for path in layouts.values()}
 
 
 def _weights(modules: Mapping[str, nn.Module]) -> list[Tensor]:

@@ -58,6 +58,20 @@ def unquantized(originals: Originals) -> Iterator[None]:
         swap(quantized)
 
 
+@contextmanager
+def quantized_for_a_while(modules: Mapping[str, nn.Module], rules: Rules) -> Iterator[Originals]:
+    """With all that is inside them."""
+    layers = {
+        path: each for prefix, module in modules.items() for path, each in module.named_modules(prefix=prefix)
+    }
+    require_weights(layers, rules)
+    originals = quantize(layers, rules, keep=set(layers.values()))
+    try:
+        yield originals
+    finally:
+        swap(originals)
+
+
 def covered(modules: Mapping[str, nn.Module], rules: Rules) -> Iterator[tuple[nn.Linear, str]]:
     """The layers that are still to be quantised, each with its scheme."""
     for path, layer in modules.items():

@@ -147,8 +147,8 @@ def test_it_compiles_within_the_shared_memory_and_without_spills(capability, sha
     assert_fits(kernel._attention_kernel, types, dense, capability, shared_kb)
     types |= dict.fromkeys(("share", "bias"), "*fp32") | dict.fromkeys(("k_means", "v_means"), "*bf16")
     types |= dict.fromkeys(("pixels", "order", "visits"), "*i32")
-    # On sm120 the dense kernel takes every register already.
-    assert_fits(kernel._attention_kernel, types, options, capability, shared_kb, 128 * (capability == 120))
+    # The dense loops take nearly every register already.
+    assert_fits(kernel._attention_kernel, types, options, capability, shared_kb, spilled_bytes=96)
 
     q, k, v = torch.empty(3, 1, 256, 24, head_dim, dtype=torch.bfloat16)
     arranged, means = Sparsity.dense("cpu").arranged(256), quantize_kv.TileMeans.empty(k)

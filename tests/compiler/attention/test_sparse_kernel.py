@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import triton.language as tl
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import toys
 from aotpress.environment import detect
-from aotpress.kernels.attention import forward, reference, sparse_reference
+from aotpress.kernels.attention import forward, reference, select_tiles, sparse_reference
 from aotpress.kernels.attention.calls import Attention
 from aotpress.kernels.attention.sparsity import MAX_TOKENS, Sparsity
 from attention_calls import error, exact, noise
@@ -86,6 +87,17 @@ def test_tiles_of_equal_importance_are_counted_right(run_kernel):
         call, detect().capability or 90, Sparsity.of(0.4, [(1, 8, 80)], False, toys.DEVICE)
     )
     assert (visits.sum(-1) == 2).all()
+
+
+def test_more_tiles_than_the_narrow_search_takes(run_kernel, monkeypatch):
+    rows = 600 if toys.DEVICE == "cuda" else 10
+    if rows == 10:
+        monkeypatch.setattr(select_tiles, "_MAX_TILES", tl.constexpr(16))
+    call, sparsity = picture(rows, 64, heads=1), Sparsity.of(0.25, [(1, rows, 64)], False, toys.DEVICE)
+    wanted = sparse_reference.best(sparse_reference.importance(call, sparsity, block_m(90)), sparsity)
+    found = forward.visited(call, detect().capability or 90, sparsity)
+    assert torch.equal(found.sum(-1), wanted.sum(-1))
+    assert (found != wanted).float().mean() < 0.01
 
 
 def test_patches_and_means_halve_the_error_of_dropping_rows():

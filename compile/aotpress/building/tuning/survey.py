@@ -20,7 +20,7 @@ from ...core.modules.forward import forwards_replaced
 from ...errors import GuardError, summary
 from ...format.record import Record
 from ...kernels.attention.calls import Attention, AttentionCalls
-from ...precision.apply import quantize, swap
+from ...precision.apply import quantized_for_a_while
 from ...precision.attention.base import SparseBackend
 from ...precision.rounding import rounded_activations
 from ...serving.lossy.grids import grids_of, pixel_count
@@ -103,13 +103,10 @@ class _Blocks:
     def measuring(self, path: str, module: nn.Module) -> Callable[..., Any]:
         @wraps(forward := module.forward)
         def measure(*args: Any, **kwargs: Any) -> Any:
-            exact, layers = forward(*args, **kwargs), dict(module.named_modules(prefix=path))
-            if originals := quantize(layers, self._rules, keep=set(layers.values())):
-                try:
-                    with rounded_activations(module):
-                        self.layer_errors[path] += relative_error(forward(*args, **kwargs), exact) ** 2
-                finally:
-                    swap(originals)
+            exact = forward(*args, **kwargs)
+            with quantized_for_a_while({path: module}, self._rules) as layers, rounded_activations(module):
+                if layers:
+                    self.layer_errors[path] += relative_error(forward(*args, **kwargs), exact) ** 2
             if backend := self._backend:
                 with AttentionCalls(
                     lambda _, call: backend.rounded(call) if backend.supports(call) else call
