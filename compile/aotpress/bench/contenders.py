@@ -18,7 +18,7 @@ from ..compiler.capture.calls import CallGroup, capture, first_call
 from ..compiler.shapes.dynamic import dynamic_dims
 from ..config import Config, read_config
 from ..config.precisions import lineage
-from ..config.schema import Search
+from ..config.schema import Search, merged
 from ..core.calls.call import Call
 from ..environment import detect
 from ..errors import BuildError
@@ -207,5 +207,6 @@ def config_for(name: str, config: Config) -> Config:
     if (precision := split_name(name)[1]) in (None, *lineage(config.precision)):
         return config
     file = config.file.with_stem(f"{config.file.stem}-{precision}")
-    found = read_config(file).model_copy(update={"random": config.random})
+    found = read_config(file)
+    found = found.model_copy(update={"random": merged(found.random, config.random)})
     return found.randomised() if config.is_randomised else found
