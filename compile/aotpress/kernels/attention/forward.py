@@ -162,9 +162,10 @@ def _attention_kernel(
         candidates = tl.where(is_sparse, tl.load(pixels) // BLOCK_N, 0)
         row = (off_bh * tl.num_programs(0) + tl.program_id(0)) * tiles
         means = k_means + first * HEAD_DIM, v_means + first * HEAD_DIM, bias + row
-        state = _attend_means(state, q8, q_scale, means, candidates, BLOCK_MEANS)
         state = _attend_tiles(state, inputs, visits + row, 0, visit_count(share, candidates), BY_TILE, TMA)
     state = _attend_tiles(state, inputs, None, candidates, tiles, BY_TILE, TMA)
+    if order is not None:
+        state = _attend_means(state, q8, q_scale, means, candidates, BLOCK_MEANS)
 
     acc, l_i, _, _, v_scale = state
     l_i = tl.max(l_i, 1)
