@@ -52,9 +52,10 @@ def train(folder: str, seconds: float, device: str) -> None:
     )
     start, step = time.monotonic(), 0
     while (done := (time.monotonic() - start) / seconds) < 1:
-        kinds = torch.randint(len(PROMPTS), (BATCH,), device=device)
-        noise = torch.randn_like(data := clips(kinds))
-        sigma = torch.sigmoid(1.5 * torch.randn(BATCH, device=device) + 1.2)
+        parts = 1 if step % 3 == 0 else 4  # short clips teach more for their time
+        kinds = torch.randint(len(PROMPTS), (BATCH * parts,), device=device)
+        noise = torch.randn_like(data := clips(kinds)[:, :, : FRAMES // parts])
+        sigma = torch.sigmoid(1.5 * torch.randn(len(kinds), device=device) + 1.2)
         with torch.autocast(device, torch.bfloat16):
             noisy = data.lerp(noise, sigma.view(-1, 1, 1, 1, 1))
             loss = F.mse_loss(model(noisy, 1000 * sigma, texts[kinds].float()).sample.float(), noise - data)

@@ -54,14 +54,16 @@ def test_the_pool_compiles_what_the_gate_passes_and_is_gone_afterwards(patient, 
 
     monkeypatch.setattr(CompilePool, "submit", submit)
     (file := tmp_path / "mine.toml").write_text(
-        "extends = 'tiny-flux'\ntargets = ['transformer.norm_out', 'transformer.context_embedder']\n"
-        "axes = {}\nlora = false\nquantize = { 'transformer.norm_out' = 'int8' }"
+        "extends = 'tiny-flux'\n"
+        "targets = ['transformer.single_transformer_blocks.*.norm', 'transformer.context_embedder']\n"
+        "axes = {}\nlora = false\nquantize = { 'transformer.single_transformer_blocks' = 'int8' }"
     )
     events = []
     (result,) = workflow.run([read_config(file)], open_store(tmp_path / "store"), events.append)
     assert (result.status, result.error) == ("published", None)
     log = "\n".join(map(str, events))
-    assert sorted(re.findall(r"(\w+), beside other graphs", log)) == ["AdaLayerNormContinuous", "Linear"]
+    assert sorted(re.findall(r"(\w+), beside other graphs", log)) == ["AdaLayerNormZeroSingle", "Linear"]
+    assert sorted(len(each.modules) for each in result.manifest.graphs) == [1, 2]
     assert [each.count("submitted") for each in log.split("sample with eager ...")] == [2, 0]
     assert all(check.passed for graph in result.manifest.graphs for check in graph.checks)
     assert not pool_processes()

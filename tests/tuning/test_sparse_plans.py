@@ -7,6 +7,7 @@ import torch
 import aotpress
 import toys
 from aotpress import sources
+from aotpress.bench import bench
 from aotpress.building import workflow
 from aotpress.config import Config, parse_config
 from aotpress.events import Log
@@ -89,6 +90,19 @@ def test_the_share_is_an_input_of_the_graph_and_a_precision_that_misses_is_given
     right = candidate.sparsity_of
     monkeypatch.setattr(candidate, "sparsity_of", lambda _, device: right(None, device))
     assert "40% of the tiles, its effect" in build("gate.psnr = 13").error
+
+
+def test_the_benchmark_takes_a_fixed_plan_with_rules_that_some_targets_lack(build, tmp_path):
+    text = CONFIG.replace('"int8" }', '"int8", "targets.norm1" = "none" }').replace(
+        "cache = false", "cache = 0.5"
+    )
+    text = text.replace('targets = ["', 'targets = ["transformer.norm_out", "')
+    (result,) = workflow.run(
+        [config := parse_config(text + "attention = 'full'", "mine")], open_store(tmp_path), print
+    )
+    assert (result.manifest.lossy.cached, result.manifest.tuning.trials) == ((1, 3), ())
+    _, ours = bench(config, ["aotpress"], tmp_path, None, Log("mine", print), steps=4)
+    assert (ours.error, ours.precision) == (None, "int8 + step cache")
 
 
 def ids(*sizes):

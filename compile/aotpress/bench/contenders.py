@@ -169,9 +169,11 @@ class Aotpress(Eager):
 
     def warm_up(self, setup: Setup, request: Callable[[], object]) -> None:
         """`strict` does not cover auxiliary modules, so their calls are counted."""
+        found = report(setup.workload.model)
+        known = len(found.reasons)  # a component that the request never calls may have some
         request()
-        if reasons := report(setup.workload.model).reasons:
-            raise BuildError(reasons[0])
+        if found.reasons[known:] or setup.auxiliary.keys() & found.unserved:
+            raise BuildError(found.reasons[-1])
 
 
 class Fallback(Eager):

@@ -25,13 +25,14 @@ from ..compiler.capture.calls import capture
 from ..compiler.capture.targets import find_auxiliary, targets_of
 from ..compiler.quantize import quantized
 from ..config import Config
-from ..core.modules.components import components
+from ..core.modules.components import components, named_modules
 from ..core.modules.forward import PATCHED
 from ..core.timing import milliseconds, seconds
 from ..environment import detect
 from ..errors import BuildError
 from ..events import Log
 from ..format.manifest import digest
+from ..paths import path_matches
 from ..precision.apply import Originals, swap
 from ..precision.plan import PrecisionPlan
 from ..precision.presets import split_name
@@ -232,6 +233,7 @@ class Benchmark:
             self.switch(name)
             result = state.result
             result.ms, result.speedup = ms[name], ms["eager"] / ms[name]
+            self._log.info(f"{name}: a step takes {result.ms:.1f} ms, which is {result.speedup:.2f}x")
             result.first_call_seconds = max((result.first_call_seconds or 0) - ms[name] / 1000, 0)
             result.relative_error = measures.relative_error(self.step(), self._expected)
             result.peak_gb = measures.peak_gigabytes(self._denoiser, self.step)
@@ -284,7 +286,9 @@ class Benchmark:
                 raise BuildError(
                     f"{self._store} has no current {config.name}. Run `aotpress build` for it first."
                 )
-            config = config.with_plan(plan := published)
+            # Its rules are spelt out for each kind of target, so some of them may name no module.
+            rules = {path: each for path, each in published.quantization.items() if self._has(path)}
+            config, plan = config.with_plan(published.model_copy(update={"quantization": rules})), published
         config.plan.require_support(detect())
         state.result.precision = plan.label or self._config.dtype
         if self._request:
@@ -332,6 +336,9 @@ class Benchmark:
         state.scalings = self._lora.scalings() if self._lora else {}
         for module in self._targets.values():
             state.patches[module] = {key: value for key, value in vars(module).items() if key in _PATCHES}
+
+    def _has(self, pattern: str) -> bool:
+        return any(path_matches(pattern, path) for path in named_modules(self._workload.model))
 
     def _own_components(self, config: Config) -> dict[str, nn.Module]:
         """Copies of those that have auxiliary modules, in the contender's dtype."""

@@ -36,18 +36,17 @@ def tuned_package(
     fastest = config.plan
     if fastest.attention == "sparse" and "sparsity" not in options:  # its graphs need not choose tiles
         fastest = fastest.model_copy(update={"attention": "8bit"})
-    ladder = precisions(fastest, tuner.survey())
 
     if config.tuning.is_fixed:
         tuner.make_references([EXAMPLE])
-        (plan,) = tuner.plans(ladder[0])
+        (plan,) = tuner.plans(fastest)
         if config.tuning.sparsity and not plan.lossy.shares:
             raise ConfigError(
                 "No graph has kept 8-bit attention, so none can be sparse. Remove `tuning.sparsity`."
             )
         tuning, required = Tuning(is_tuned=False, bound=bound), bound if is_trained else config.gate.quality
     else:
-        plan = _searched(tuner, ladder, bound, log)
+        plan = _searched(tuner, precisions(fastest, tuner.survey()), bound, log)
         tuning, required = (
             _record(tuner, plan, bound, is_trained),
             None,

@@ -52,7 +52,7 @@ def survey(workload: Workload, config: Config) -> Survey:
     with watching(model, loop), torch.no_grad():
         example()
     blocks = _Blocks(model, config)
-    if any(config.plan.loss):
+    if any(config.plan.loss) and not config.tuning.is_fixed:
         forwards = {each: blocks.measuring(path, each) for path, each in targets_of(model, config).items()}
         with forwards_replaced(forwards), torch.no_grad():
             example()

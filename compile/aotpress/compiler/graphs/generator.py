@@ -130,7 +130,9 @@ class Generator:
         counts = ", ".join(f"{each} {count}" for each, count in form.matches.items())
         self._log.check(f"{name}: matches by pass: {counts}" if counts else f"{name}: no pass is applied")
         lora = self._lora_form(spec, form, name) if spec.takes_lora else LoraForm()
-        graph = form.graph.model_copy(update={"name": name, "lora_matches": lora.matches})
+        # The pool may have started on it when only one of its modules was known.
+        own = {"name": name, "modules": tuple(spec.group.paths), "lora_matches": lora.matches}
+        graph = form.graph.model_copy(update=own)
         generated = GeneratedGraph(graph, built, lora)
         if spec.settings.max_autotune:
             tuned_form, tuned = self._form(spec, "max_autotune", f"{name} with max_autotune")
