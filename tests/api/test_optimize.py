@@ -86,7 +86,9 @@ def test_it_keeps_a_build_that_it_could_not_publish_and_never_replaces_a_better_
 def test_several_examples_make_their_sizes_dynamic(caplog):
     model = aotpress.optimize_pipeline_(toys.stack(), *toys.inputs(4), examples=[toys.inputs(32)])
     model(*toys.inputs(11))
-    assert str(report(model)) == "aotpress: 3 modules are patched, and 3 of 3 calls ran compiled (100%)."
+    assert str(report(model)).endswith(
+        "(exact), 3 modules are patched, and 3 of 3 calls ran compiled (100%)."
+    )
     assert "only one shape" not in caplog.text
 
 

@@ -43,7 +43,9 @@ def test_an_expert_that_runs_eager_is_counted_and_no_share_is_claimed(toy_store,
     for block in model.second.blocks:
         block.activation = nn.GELU()
     model.second(*toys.inputs())
-    assert str(report).startswith("aotpress: 6 modules are patched, and 6 of 6 calls ran compiled (100%).")
+    assert str(report).startswith(
+        "aotpress: with toy (exact), 6 modules are patched, and 6 of 6 calls ran compiled (100%)."
+    )
     assert (before.compiled_calls, len(before.unserved)) == (3, 3)
     aotpress.unload(model)
     assert report.patched == report.unserved == []

@@ -101,7 +101,7 @@ print(aotpress.report(model))
         space = python("-c", PREAMBLE + script, toy_store, **scheduler.variables)
     assert "3 modules are patched, and no call has been counted yet." in space.stdout, space.stderr
     *_, share, reason = space.stdout.splitlines()
-    assert share == "aotpress: 3 modules are patched, and 9 of 12 calls ran compiled (75%)."
+    assert share == "aotpress: with toy (exact), 3 modules are patched, and 9 of 12 calls ran compiled (75%)."
     assert "has size 33 in dim 1" in reason
     assert reason.endswith("built for 4 to 32. Widen that axis's `range` in the config, and build again.")
 

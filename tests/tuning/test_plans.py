@@ -130,6 +130,16 @@ def test_the_fastest_plan_that_meets_the_bound_on_both_sets_is_chosen(model, wan
     assert not plan or (*wanted, "held_out") in model.tried
 
 
+def test_a_plan_that_skips_more_and_measures_slower_is_not_chosen():
+    class HostBound(Model):
+        def score(self, plan, split):
+            return (
+                super().score(plan, split).model_copy(update={"seconds": 1 + abs(len(plan.lossy.cached) - 5)})
+            )
+
+    assert len(fastest_plan(HostBound({"full": 1e-9}), [PrecisionPlan()], Quality(psnr=30)).lossy.cached) == 5
+
+
 def test_either_bound_can_refuse_a_plan():
     bound = Quality(psnr=30, ssim=0.9)
     found = [Quality(psnr=a, ssim=b) for a, b in ((31, 0.91), (29, 0.99), (50, 0.89), (None, 1))]

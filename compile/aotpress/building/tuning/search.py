@@ -34,19 +34,27 @@ def fastest_plan(trials: Trials, precisions: Sequence[PrecisionPlan], bound: Qua
     for precision in precisions:
         plans = trials.plans(precision)
         used = trials.score(plans[0], "searched").quality.used_of(bound)
-        if used <= 1 and (found := _most_skipping(trials, plans, bound)):
+        if used <= 1 and (found := _fastest_of(trials, plans, bound)):
             passed.append(found)
             if used <= _ROOM or len(plans) == 1:
                 break
     return min(passed, key=lambda each: trials.score(each, "searched").seconds, default=None)
 
 
-def _most_skipping(trials: Trials, plans: Sequence[PrecisionPlan], bound: Quality) -> PrecisionPlan | None:
+def _fastest_of(trials: Trials, plans: Sequence[PrecisionPlan], bound: Quality) -> PrecisionPlan | None:
     """The held-out samples only judge. Where they refuse a plan, a clearly safer one follows."""
+    seconds = {}
 
-    def misses(plan: PrecisionPlan, split: Split = "searched") -> bool:
-        return trials.score(plan, split).quality.used_of(bound) > 1
+    def misses(index: int, split: Split = "searched") -> bool:
+        score = trials.score(plans[index], split)
+        if (is_met := score.quality.used_of(bound) <= 1) and split == "searched":
+            seconds[index] = score.seconds
+        return not is_met
 
-    last = bisect_left(plans, True, lo=1, key=misses) - 1
-    safer = dict.fromkeys(last * quarters // 4 for quarters in range(4, -1, -1))
-    return next((plans[at] for at in safer if not (misses(plans[at]) or misses(plans[at], "held_out"))), None)
+    misses(0)
+    bisect_left(range(len(plans)), True, lo=1, key=misses)
+    fastest = min(
+        seconds, key=seconds.__getitem__
+    )  # where the host is the limit, more skipping gains nothing
+    safer = dict.fromkeys(fastest * quarters // 4 for quarters in range(4, -1, -1))
+    return next((plans[at] for at in safer if not (misses(at) or misses(at, "held_out"))), None)

@@ -35,6 +35,9 @@ from .search import Score, Split
 from .survey import Survey, survey, watching
 from .trajectory import Trajectory, trajectory
 
+_TIMINGS, _ENOUGH_SECONDS = 5, 2
+"""Short samples are repeated for their time, which the host disturbs."""
+
 
 class Tuner:
     def __init__(
@@ -156,6 +159,8 @@ class Tuner:
                 entry.picture = entry.picture or sample.save(
                     self.folder, f"{SHARED}{len(self.journal.trials) + 1}"
                 )
+            while len(times) < _TIMINGS and sum(times) < _ENOUGH_SECONDS:
+                times.append(timed(partial(workload.sample, *some[0]))[1])
         for reason in (each for each in report.reasons if each.startswith(f"{package.name} skips no")):
             raise GateError(f"The plan could not be tried, and nothing was published. {reason}")
         return Score(quality=Quality.worst(qualities), seconds=min(times))

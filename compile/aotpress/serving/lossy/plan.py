@@ -102,14 +102,13 @@ class _Request:
         if self._caches and call.steps < self._schedule.steps:
             self._plan.turn_down(GuardError(f"it was tuned for {self._schedule.steps} or more."), "steps")
         shapes = tuple(each.shape for each in call.arguments.values() if isinstance(each, Tensor))
-        with sparse(self._sparsities(call, shapes)):
-            return self._with_cache(call, shapes) if self._caches else call.run()
-
-    def _with_cache(self, call: DenoiserCall, shapes: Hashable) -> Any:
-        """A residual is for the same call of the next step. Guidance may start or end on the way."""
+        # A residual is for the same call of the next step. Guidance may start or end on the way.
         made_for, residual = self._residuals.pop((call.name, call.turn), (None, None))
-        is_cached = made_for == (call.step, shapes) and self._schedule.is_cached(call.step, call.steps)
-        result, residual = self._caches[call.name].run(call.run, residual if is_cached else None)
+        residual = residual if made_for == (call.step, shapes) else None
+        with sparse(self._sparsities(call, shapes) if residual is None else {}):
+            if not self._caches:
+                return call.run()
+            result, residual = self._caches[call.name].run(call.run, residual)
         if self._schedule.is_cached(call.step + 1, call.steps):
             self._residuals[call.name, call.turn] = (call.step + 1, shapes), residual
         return result
