@@ -11,9 +11,10 @@ import aotpress
 import toys
 from aotpress import sources
 from aotpress.building.samples import compared_samples, eager_sample
-from aotpress.config import Gate, parse_config, read_config
+from aotpress.config import parse_config, read_config
 from aotpress.environment import detect
 from aotpress.events import Log
+from aotpress.format.tuning import Quality
 from aotpress.sources.samples import Sample, drawing
 from processes import SMALL_WAN
 
@@ -46,9 +47,14 @@ def test_psnr_and_ssim():
 @pytest.mark.parametrize(
     ("spoil", "bounds", "reason"),
     [
-        (lambda layer: layer.bias[0].fill_(torch.nan), Gate(), "pixels that are NaN"),
-        (lambda layer: layer.weight.zero_(), Gate(), "has one colour"),
-        (lambda layer: layer.bias.add_(0.1), Gate(psnr=40), r"has 2\d\.\d dB .* asks for 40"),
+        (lambda layer: layer.bias[0].fill_(torch.nan), None, "pixels that are NaN"),
+        (lambda layer: layer.weight.zero_(), None, "has one colour"),
+        (lambda layer: layer.bias.add_(0.1), Quality(psnr=40), r"has 2\d\.\d dB .* asks for 40"),
+        (
+            lambda layer: layer.weight.mul_(0.5),
+            Quality(ssim=0.99),
+            r"SSIM of 0\.\d+ .*`gate\.ssim` asks for 0\.99",
+        ),
     ],
 )
 def test_a_spoilt_sample_fails(built, spoil, bounds, reason):
@@ -58,7 +64,7 @@ def test_a_spoilt_sample_fails(built, spoil, bounds, reason):
         spoil(flux.model.vae.decoder.conv_out)
     with pytest.raises(aotpress.GateError, match=reason):
         compared_samples(flux, eager, package, bounds, store / package.folder, LOG)
-    if not bounds.psnr:
+    if not bounds:
         with pytest.raises(aotpress.GateError, match=reason):
             eager_sample(flux, LOG)
 
@@ -71,12 +77,12 @@ def test_in_8_bits_on_real_weights_a_broken_picture_fails_by_default(built, tmp_
     )
     arguments = (flux, eager, package)
     folder = shutil.copytree(store / package.folder, tmp_path / "package")
-    assert compared_samples(*arguments, Gate(), folder, LOG, is_trained=True).ssim > 0.99
+    assert compared_samples(*arguments, None, folder, LOG, is_trained=True).ssim > 0.99
     with torch.no_grad():
         flux.model.vae.decoder.conv_out.weight.neg_()
     with pytest.raises(aotpress.GateError, match="a picture of one colour would have"):
-        compared_samples(*arguments, Gate(), folder, LOG, is_trained=True)
-    assert compared_samples(*arguments, Gate(psnr=1), folder, LOG, is_trained=True).psnr < eager.flat_psnr
+        compared_samples(*arguments, None, folder, LOG, is_trained=True)
+    assert compared_samples(*arguments, Quality(psnr=1), folder, LOG, is_trained=True).psnr < eager.flat_psnr
 
 
 def test_a_bound_on_what_quantising_costs(tmp_path):

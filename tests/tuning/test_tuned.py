@@ -12,12 +12,16 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig
+from playwright.sync_api import expect
 from safetensors.torch import save_file
 
 import aotpress
 from aotpress.building import workflow
 from aotpress.config import read_config
 from aotpress.store import open_store
+from fakes.zerogpu import FakeScheduler
+from pages import tab
+from processes import app, printed_json, python
 
 LOOSE = Path(__file__).parents[1] / "support/tiny-tuned.toml"
 REQUEST = {"prompt": "Gulls", "height": 32, "width": 32, "max_sequence_length": 16, "output_type": "np"}
@@ -184,6 +188,41 @@ def test_an_estimate_counts_the_computed_steps(built, pipe, load):
     four, eight = (aotpress.estimate(pipe, **REQUEST, num_inference_steps=each) for each in (4, 8))
     assert eight.compiled
     assert eight.seconds / four.seconds == pytest.approx((8 - len(built(LOOSE)[1].lossy.cached)) / 4)
+
+
+ON_A_SPACE = """
+import json, sys
+import spaces, aotpress
+from concurrent.futures import ThreadPoolExecutor
+
+pipe = aotpress.from_config("tiny-flux", device="cuda")
+report = aotpress.load(pipe, sys.argv[1], name="tiny-tuned")
+spaces.zero.torch.pack()
+with ThreadPoolExecutor() as gradio:
+    expected = gradio.submit(lambda: pipe.progress_bar.on_request.expected).result()
+print(json.dumps([report.reasons, expected.cached]))
+"""
+
+
+def test_zerogpus_main_process_knows_the_weights_also_once_they_are_packed(built, tmp_path):
+    store, manifest = built(LOOSE)
+    with FakeScheduler() as scheduler:
+        variables = scheduler.variables | {"ZEROGPU_OFFLOAD_DIR": tmp_path}
+        assert printed_json(python("-c", ON_A_SPACE, store, **variables)) == [[], list(manifest.lossy.cached)]
+
+
+def test_the_page_plots_the_plans_and_shows_each_ones_picture(built, visit, tmp_path):
+    store, manifest = built(LOOSE)
+    shutil.copytree(store, tmp_path / "packages")
+    with app(tmp_path) as server:
+        tab(page := visit(server.url), "Catalogue")
+        page.locator(".package > summary").first.click()
+        expect(page.get_by_text("This package is untuned")).to_be_visible()
+        expect(page.locator(".trials svg circle > title")).to_have_count(len(manifest.tuning.trials))
+        page.locator(".trials summary", has_text="(published)").click()
+        picture = page.get_by_alt_text(manifest.tuning.chosen.label)
+        picture.scroll_into_view_if_needed()
+        expect(picture).to_have_js_property("naturalWidth", 32)
 
 
 def test_the_card_plots_each_plan_and_links_its_picture(built):

@@ -40,7 +40,7 @@ def _rows(found: Found) -> list[dict[str, Any]]:
             "commit": found.commit,
             "name": each.name,
             "variant": each.environment.variant,
-            "precision": each.label or each.config.get("dtype", "bfloat16"),
+            "precision": (each.label or each.config.get("dtype", "bfloat16")) + each.caveat,
             "speedup": each.speedup,
             "weights": each.weights,
         }

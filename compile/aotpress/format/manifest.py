@@ -90,8 +90,11 @@ class Package(PrecisionPlan):
     @property
     def title(self) -> str:
         """Its name and its precision."""
-        untuned = ", untuned" if self.tuning and not self.tuning.is_tuned else ""
-        return f"{self.name} ({self.label or 'exact'}{untuned})"
+        return f"{self.name} ({self.label or 'exact'}{self.caveat})"
+
+    @property
+    def caveat(self) -> str:
+        return ", untuned" if self.tuning and not self.tuning.is_tuned else ""
 
     @property
     def folder(self) -> str:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -23,13 +23,19 @@ def is_emulating() -> bool:
 
 
 @contextmanager
+def without_modes() -> Iterator[None]:
+    """Neither torch function modes nor dispatch modes."""
+    with ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        stack.enter_context(_disable_current_modes())
+        yield
+
+
+@contextmanager
 def outside_emulation() -> Iterator[None]:
     """For code that asks only for shapes and dtypes, which is far slower under the mode."""
-    with ExitStack() as stack:
-        if is_emulating():
-            stack.enter_context(_disable_current_modes())
-            while torch._C._len_torch_function_stack():
-                stack.enter_context(torch.overrides._pop_mode_temporarily())
+    with without_modes() if is_emulating() else nullcontext():
         yield
 
 

@@ -24,9 +24,10 @@ from ..environment import Environment, detect
 from ..errors import GateError, summary
 from ..events import Event, Log
 from ..kernels.attention.calls import Attention
+from ..kernels.attention.sparsity import Sparsity
 from ..precision.apply import quantize
 from ..precision.attention import BACKENDS, backend
-from ..precision.attention.base import AttentionBackend
+from ..precision.attention.base import AttentionBackend, SparseBackend
 from ..precision.plan import PrecisionPlan
 from ..precision.schemes.fp8 import Fp8
 from ..sources.base import LiveWorkload
@@ -60,7 +61,9 @@ def run_checks(log: Log) -> list[Finding]:
         findings.append(Finding("FP8", f"Not checked, since {environment.architecture} has none"))
 
     for each in map(backend, BACKENDS):
-        if each.runs_on(environment):
+        if each.runs_on(environment) and isinstance(each, SparseBackend):
+            checks[f"sparse {each.label} kernel"] = partial(_sparse_attention, each, environment)
+        elif each.runs_on(environment):
             checks[f"{each.label} kernel"] = partial(_attention, each, environment)
     for topic, check in checks.items():
         torch.manual_seed(0)
@@ -163,6 +166,14 @@ def _cudnn_attention() -> str:
 def _attention(backend: AttentionBackend, environment: Environment) -> str:
     call = Attention(*_noise(3, 1, 8, 1031, 128))
     return _compared(backend.attend(call, environment), backend.reference(call), backend.tolerance)
+
+
+def _sparse_attention(backend: SparseBackend, environment: Environment) -> str:
+    sparsity = Sparsity.of(0.4, [(2, 19, 26)], True, environment.device)
+    arguments = Attention(*_noise(3, 1, 8, 1031, 128)), environment, sparsity
+    return _compared(
+        backend.attend_sparsely(*arguments), backend.sparse_reference(*arguments), backend.tolerance
+    )
 
 
 def _noise(*shape: int) -> Tensor:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from ..core import locks
 from ..core.collector import without_collections
+from ..core.libraries import saved_class
 from ..errors import DamagedError, NewerFormatError, StoreError, summary
 from ..format.checkpoint import FILE, CheckpointIndex, QuantizedComponent
 from ..hub import requests
@@ -108,9 +109,7 @@ def _component(folder: Path, cls: list[str], index: QuantizedComponent) -> nn.Mo
 
 
 def _class(library: str, name: str, kind: Any) -> Any:
-    """No code is taken from the checkpoint."""
-    home = {"diffusers": diffusers, "transformers": transformers}.get(library)
-    cls = getattr(home or getattr(diffusers.pipelines, library, None), name, None)
+    cls = saved_class(library, name)
     if not (isinstance(cls, type) and issubclass(cls, kind)):
         raise StoreError(f"Neither diffusers nor transformers has {library}.{name}", "Upgrade them.")
     return cls

@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 from ..config import Component, Config
+from ..core.libraries import saved_class
 from ..errors import ConfigError, SetupError
 from .downloads.checkpoints import Checkpoint, Downloader
 from .downloads.weight_files import weight_files
@@ -44,8 +45,7 @@ def component_classes(index: dict[str, Any], pipeline: type, model: str) -> dict
     for name in inspect.signature(pipeline).parameters:
         match index.get(name):
             case [str(library), str(cls)]:
-                home = {"diffusers": diffusers, "transformers": transformers}.get(library)
-                classes[name] = getattr(home or getattr(diffusers.pipelines, library, None), cls, None)
+                classes[name] = saved_class(library, cls)
                 if classes[name] is None:
                     raise SetupError(
                         f"The `{name}` of {model} is {library}.{cls}, which is not in diffusers or "

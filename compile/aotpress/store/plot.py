@@ -66,7 +66,10 @@ def speed_against_quality(tuning: Tuning) -> str:
         add("text", f"{tick:g}", x=x.start - 16, y=y.at(tick) + 4, fill=_INK)
     add("text", "Speed of a request over eager", x=_WIDTH / 2, y=_HEIGHT - 10, fill=_INK)
     add(
-        "text", "PSNR of the worst sample, dB", transform=f"translate(16 {_HEIGHT / 2})rotate(-90)", fill=_INK
+        "text",
+        "PSNR of the worst sample, dB" + f" (up to {_IDENTICAL})" * (_IDENTICAL in psnrs),
+        transform=f"translate(16 {_HEIGHT / 2})rotate(-90)",
+        fill=_INK,
     )
     if bound:
         add("path", d=f"M{x.start} {y.at(bound)}H{x.end}", stroke=_INK, stroke_dasharray="5 4")

@@ -10,13 +10,12 @@ from contextvars import Context
 from typing import Any
 
 import torch
-from torch.overrides import _pop_mode_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..core.calls.call import DEVICES
 from ..core.collector import without_collections
 from ..core.modules.forward import tracing_in_this_thread
 from ..format.operations import TraceOptions
+from ..precision.emulation import without_modes
 from .errors import Refusal
 
 
@@ -25,9 +24,7 @@ def isolated(options: TraceOptions) -> Iterator[None]:
     """From the modes of the caller, such as those of ZeroGPU's main process, and from other compilers."""
     compiler: Any = torch.compiler
     with ExitStack() as stack:
-        while torch._C._len_torch_function_stack():
-            stack.enter_context(_pop_mode_temporarily())
-        stack.enter_context(_disable_current_modes())
+        stack.enter_context(without_modes())
         stack.enter_context(without_collections())
         stack.enter_context(tracing_in_this_thread())
         stack.enter_context(compiler.set_stance("force_eager"))

@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 
 import toys
 from aotpress.environment import detect
+from aotpress.errors import GateError
 from aotpress.kernels.attention import forward, reference, select_tiles, sparse_reference
 from aotpress.kernels.attention.calls import Attention
 from aotpress.kernels.attention.sparsity import MAX_TOKENS, Sparsity
+from aotpress.precision.attention import backend
+from aotpress.selftest import checks
 from attention_calls import error, exact, noise
 
 GRIDS = st.lists(st.tuples(st.integers(1, 3), st.integers(1, 20), st.integers(1, 20)), min_size=1, max_size=3)
@@ -78,6 +81,15 @@ def test_the_kernels_compute_the_reference(
     sparsity = Sparsity.of(share, [(1, *grid)], True, toys.DEVICE)
     expected = sparse_reference.attention(call, sparsity, block_m(capability))
     assert error(run_kernel(call, capability, sparsity), expected) < 0.01
+
+
+def test_the_self_test_passes_the_kernels_and_notices_a_wrong_choice(run_kernel, monkeypatch):
+    monkeypatch.setattr(checks, "_noise", lambda *shape, noise=checks._noise: noise(3, 1, 1, *shape[3:]))
+    assert "bound" in checks._sparse_attention(backend("sparse"), detect())
+    right = sparse_reference.importance
+    monkeypatch.setattr(sparse_reference, "importance", lambda *arguments: -right(*arguments))
+    with pytest.raises(GateError):
+        checks._sparse_attention(backend("sparse"), detect())
 
 
 def test_tiles_of_equal_importance_are_counted_right(run_kernel):

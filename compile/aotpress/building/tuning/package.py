@@ -20,7 +20,7 @@ from .references import EXAMPLE
 from .search import fastest_plan
 from .tuner import Tuner, precision_of
 
-DEFAULT_BOUND = Quality(psnr=24, ssim=0.8)
+DEFAULT_BOUND = Quality(psnr=26, ssim=0.85)
 """For the worst sample. docs/tuning.md has the reason."""
 
 

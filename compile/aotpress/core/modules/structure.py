@@ -37,11 +37,8 @@ _PROVENANCE = frozenset(
     (
         *("_name_or_path", "name_or_path", "_commit_hash", "_class_name", "_use_default_values"),
         *("_diffusers_version", "transformers_version", "_is_hf_initialized", "_hf_peft_config_loaded"),
-        *(
-            "peft_config",
-            "fuse_lora",
-            "load_lora_adapter",
-        ),  # quantising replaces the last two
+        "peft_config",
+        *("fuse_lora", "load_lora_adapter"),  # quantising replaces them
         *("_is_param", "extra_repr"),  # left by torchao
         "_dynamo_static_input_type",  # left on a quantised weight by torch.compile
         *("_diffusers_hook", "_hf_hook", "_old_forward"),  # these hooks act by replacing `forward`

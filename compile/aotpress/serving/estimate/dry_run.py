@@ -107,7 +107,7 @@ class DryRun:
             decoder = getattr(self.model.vae, "decoder", nn.Identity())
             decode = getattr(vae, "decode", None) if any(map(guard_of, decoder.modules())) else None
             vars(vae)["decode"] = partial(self._decode, decode)
-        schedule = plan.schedule if (plan := plan_of(self.model)) and not plan.misfit() else Schedule()
+        schedule = plan.expected if (plan := plan_of(self.model)) else Schedule()
         vars(twin).update(
             progress_bar=partial(_Steps, self, twin, schedule), maybe_free_model_hooks=lambda: None
         )

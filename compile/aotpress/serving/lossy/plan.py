@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ...core.modules.components import components
+from ...environment import on_zerogpu
 from ...errors import GuardError
 from ...format.manifest import Package
 from ...kernels.attention.sparsity import Sparsity
-from ...precision.schedule import TunedOn
+from ...precision.schedule import Schedule, TunedOn
 from ..guard.sparsity import sparse
 from ..report import Report
 from .grids import grids_of, pixel_count
@@ -57,6 +58,11 @@ class TunedPlan:
             return GuardError(f"it was tuned with {tuned_on.scheduler}, and this has {found}", _TUNE_IT)
         is_known = weights_digest(model, tuned_on.denoisers) in self._weights
         return None if is_known else GuardError(_OTHER_WEIGHTS, _TUNE_IT)
+
+    @property
+    def expected(self) -> Schedule:
+        """What the next request will skip. ZeroGPU's main process has no weights once they are packed."""
+        return Schedule() if (self._misfit if on_zerogpu() else self.misfit()) else self.schedule
 
     def turn_down(
         self, error: GuardError, what: str = "work, and its bound on quality does not hold"

@@ -25,11 +25,10 @@ class Repeats:
     def result(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = func.__name__.partition(".")[0]
         is_new = name in _ALWAYS_NEW or name.startswith("upsample") or torch.Tag.pointwise in func.tags
+        if func.namespace != "aten" or func._schema.is_mutable or not is_new:
+            return func(*args, **kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        has_values = any(
-            getattr(each, "constant", None) is not None or each.requires_grad for each in tensors
-        )
-        if func.namespace != "aten" or func._schema.is_mutable or has_values or not is_new:
+        if any(getattr(each, "constant", None) is not None or each.requires_grad for each in tensors):
             return func(*args, **kwargs)
         if (like := self._known.get(key := (func, _key(args), _key(list(kwargs.items()))))) is not None:
             return like.new_empty_strided(like.shape, like.stride())
