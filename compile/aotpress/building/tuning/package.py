@@ -75,7 +75,9 @@ def _searched(tuner: Tuner, ladder: list[PrecisionPlan], bound: Quality, log: Lo
         log.info(f"the fastest plan within {bound} is {entry.label}, at {tuner.speedup(entry):.2f}x eager")
     else:
         found = entry.scores["searched"].quality
-        log.warning(f"no lossy option stays within {bound}, so the package has the exact plan ({found})")
+        log.warning(
+            f"no lossy plan is faster and within {bound}, so the package has the exact plan ({found})"
+        )
     return plan
 
 
