@@ -246,7 +246,12 @@ def _device_of(model: Any) -> str:
     """An offloaded pipeline keeps its weights on the CPU. Asking it where they run takes milliseconds."""
     parts = components(model).values()
     found = {weight.device.type for part in parts for weight in islice(part.parameters(), 1)}
-    is_offloaded = any("_hf_hook" in vars(part) or "_diffusers_hook" in vars(part) for part in parts)
+    # Any request leaves an empty registry of hooks on its denoiser.
+    hooks = (
+        vars(part).get("_hf_hook") or getattr(vars(part).get("_diffusers_hook"), "hooks", ())
+        for part in parts
+    )
+    is_offloaded = any(hooks)
     if (is_offloaded or len(found) > 1) and (device := getattr(model, "_execution_device", None)):
         return str(device.type)
     return max(found, default="cpu")
