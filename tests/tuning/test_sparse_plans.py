@@ -1,5 +1,7 @@
 """A search with several precisions and sparse attention. A CPU runs a stand-in for the kernels."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from aotpress.precision import plan as plans
 from aotpress.precision.attention.base import SparseBackend
 from aotpress.serving.guard import candidate
 from aotpress.serving.lossy.grids import grids_of
+from aotpress.sources.pipeline import PipelineSource
 from aotpress.store import open_store
 
 CONFIG = """
@@ -81,7 +84,16 @@ def test_the_share_is_an_input_of_the_graph_and_a_precision_that_misses_is_given
     assert np.abs(dense - expected).mean() < np.abs(sparse - expected).mean() / 3
     assert (report.compiled_calls, report.reasons) == (16, [])
 
-    manifest = build("gate.psnr = 70").manifest
+    def load(source, *arguments, load=PipelineSource.load):
+        assert not any(each() for each in weights), "two models would have to fit the GPU"
+        workload = load(source, *arguments)
+        weights.extend(map(weakref.ref, workload.model.transformer.parameters()))
+        return workload
+
+    weights = []
+    with monkeypatch.context() as patch:
+        patch.setattr(PipelineSource, "load", load)
+        manifest = build("gate.psnr = 70").manifest
     assert not manifest.quantization
     assert [each.label for each in manifest.tuning.trials if "int8" in each.label] == [
         "int8 + blended attention"

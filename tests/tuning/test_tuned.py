@@ -17,7 +17,9 @@ from safetensors.torch import save_file
 
 import aotpress
 from aotpress.building import workflow
+from aotpress.building.tuning.tuner import Tuner
 from aotpress.config import read_config
+from aotpress.serving.lossy.step_cache import StepCache
 from aotpress.store import open_store
 from fakes.zerogpu import FakeScheduler
 from pages import tab
@@ -147,6 +149,30 @@ def test_a_denoiser_alone_a_sibling_and_a_copy_skip_nothing(pipe, load):
     report = load(pipe.transformer)
     assert computed(pipe, report) == 8
     assert report.reasons[0].endswith("Pass `load` the whole pipeline.")
+
+
+def test_unloading_the_denoiser_alone_ends_the_skipping(pipe, load):
+    expected = picture(pipe)
+    load(pipe)
+    aotpress.unload(pipe.transformer)
+    assert np.array_equal(picture(pipe), expected)
+
+
+def test_a_plan_that_gives_nan_is_only_a_miss(built, tmp_path, monkeypatch):
+    def run(cache, denoise, residual=None, run=StepCache.run):
+        return run(cache, denoise, residual if residual is None or not is_tried else residual * torch.nan)
+
+    def score(tuner, *arguments, score=Tuner.score):
+        is_tried.append(True)
+        return score(tuner, *arguments)
+
+    is_tried, store = [], open_store(shutil.copytree(built(LOOSE)[0], tmp_path / "store"))
+    monkeypatch.setattr(StepCache, "run", run)
+    monkeypatch.setattr(Tuner, "score", score)
+    (file := tmp_path / "nan.toml").write_text(f"extends = '{LOOSE}'")
+    (result,) = workflow.run([read_config(file)], store, print)
+    assert (result.error, result.manifest.label) == (None, "")
+    assert result.manifest.tuning.trials[-1].quality.psnr == 0
 
 
 def test_nothing_passes_from_a_failed_request_or_to_another_thread(pipe, load):

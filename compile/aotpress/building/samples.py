@@ -50,6 +50,7 @@ def compared_samples(
                 "The model makes no pictures, so `gate.psnr` or `gate.ssim` would bound nothing. Remove it."
             )
         return None
+    require_measurable(eager, bound)
     if compiled.is_flat:
         raise GateError("The AOTI sample has one colour, and eager's does not. Nothing was published.")
 
@@ -71,9 +72,12 @@ def compared_samples(
     return Samples(eager=eager_file.result(), aoti=aoti_file.result(), psnr=psnr, ssim=quality.ssim)
 
 
-def _require(found: Quality, bound: Quality) -> None:
-    if bound.ssim and found.ssim is None:
+def require_measurable(sample: Sample, bound: Quality | None) -> None:
+    if bound and bound.ssim and not sample.has_ssim:
         raise ConfigError("The sample is too small to have an SSIM. Remove `gate.ssim`.")
+
+
+def _require(found: Quality, bound: Quality) -> None:
     for key, figure in (("psnr", "{:.1f} dB"), ("ssim", "an SSIM of {:.3f}")):
         value, least = getattr(found, key), getattr(bound, key)
         if value is not None and least and value < least:

@@ -21,6 +21,10 @@ SEED = 0
 _SSIM_WINDOW = 7
 
 
+class NotFiniteError(GateError):
+    """A sample has pixels that are NaN or infinite."""
+
+
 @dataclass(frozen=True)
 class Sample:
     frames: list[Image.Image]
@@ -75,11 +79,15 @@ class Sample:
         variance = np.mean([np.asarray(frame, np.float32).var(axis=(0, 1)) for frame in self.frames])
         return 10 * math.log10(255**2 / variance)
 
+    @property
+    def has_ssim(self) -> bool:
+        return min(self.frames[0].size) >= _SSIM_WINDOW
+
     def ssim(self, other: Sample) -> float | None:
         """The SSIM of the luma, averaged over the frames. None for frames smaller than its window."""
         from skimage.metrics import structural_similarity
 
-        if min(self.frames[0].size) < _SSIM_WINDOW:
+        if not self.has_ssim:
             return None
         lumas = ([np.asarray(frame.convert("L")) for frame in each.frames] for each in (self, other))
         return float(np.mean(list(map(partial(structural_similarity, win_size=_SSIM_WINDOW), *lumas))))
@@ -107,7 +115,7 @@ def _grid(arrays: np.ndarray) -> Image.Image:
     from diffusers.utils import numpy_to_pil
 
     if not np.isfinite(arrays).all():
-        raise GateError("The sample has pixels that are NaN or infinite. Nothing was published.")
+        raise NotFiniteError("The sample has pixels that are NaN or infinite. Nothing was published.")
     pictures = numpy_to_pil(arrays)
     columns = math.ceil(math.sqrt(len(pictures)))
     width, height = pictures[0].size

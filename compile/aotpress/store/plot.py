@@ -39,7 +39,9 @@ class _Axis(NamedTuple):
 
 def speed_against_quality(tuning: Tuning) -> str:
     """An SVG picture. Its points are numbered in the order of the trials."""
-    psnrs = [min(each.quality.psnr or _IDENTICAL, _IDENTICAL) for each in tuning.trials]
+    psnrs = [
+        _IDENTICAL if (psnr := each.quality.psnr) is None else min(psnr, _IDENTICAL) for each in tuning.trials
+    ]
     bound = tuning.bound.psnr and min(tuning.bound.psnr, _IDENTICAL)
     x = _Axis.around([1, *(each.speedup for each in tuning.trials)], 56, _WIDTH - 20)
     y = _Axis.around([*psnrs, *filter(None, [bound])], _HEIGHT - 48, 40)

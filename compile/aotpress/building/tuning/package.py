@@ -47,10 +47,8 @@ def tuned_package(
         tuning, required = Tuning(is_tuned=False, bound=bound), bound if is_trained else config.gate.quality
     else:
         plan = _searched(tuner, precisions(fastest, tuner.survey()), bound, log)
-        tuning, required = (
-            _record(tuner, plan, bound, is_trained),
-            None,
-        )  # the search has held it to the bound
+        tuning = _record(tuner, plan, bound, is_trained)
+        required = None  # the search has held it to the bound
 
     package = tuner.package(plan).model_copy(update={"tuning": tuning})
     tuner.precisions.copy(precision_of(plan), folder)

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from time import perf_counter
 from typing import Any
+
+from PIL import Image
 
 from ...compiler.capture.targets import denoisers
 from ...compiler.graphs.progress import ProgressTracker
@@ -20,12 +23,13 @@ from ...format.tuning import Quality
 from ...precision.apply import quantize
 from ...precision.plan import PrecisionPlan
 from ...precision.schedule import Schedule, TunedOn
-from ...precision.schemes import NONE
 from ...serving.lossy.identity import weights_digest
 from ...serving.lossy.steps import DenoiserCall
+from ...sources.base import SampledWorkload
+from ...sources.samples import NotFiniteError, Sample
 from ...version import __version__
 from ..request import BuildRequest
-from ..samples import eager_sample
+from ..samples import eager_sample, require_measurable
 from . import plans
 from .folder import SHARED, search_folder
 from .journal import Entry, Journal
@@ -51,18 +55,9 @@ class Tuner:
         model = self.precisions.workload().model
         self._denoisers = tuple(denoisers(model))
         self._weights = weights_digest(model, self._denoisers)
-        subject = digest(
-            [
-                request.build_key.model_dump(),
-                environment.variant,
-                request.source.commit,
-                self._weights,
-                __version__,
-            ]
-        )
-        self.journal = Journal.open(
-            self.folder, subject, request.cache, self.config.name, environment.variant
-        )
+        name, variant = self.config.name, environment.variant
+        subject = [request.build_key.model_dump(), variant, request.source.commit, self._weights, __version__]
+        self.journal = Journal.open(self.folder, digest(subject), request.cache, name, variant)
 
     def survey(self) -> Survey:
         if self.journal.survey is None:
@@ -93,6 +88,7 @@ class Tuner:
                     raise ConfigError(
                         "The model makes no pictures, so no plan can be tuned. Use another precision."
                     )
+                require_measurable(sample, self.config.gate.quality)
                 self.journal.eager_seconds[str(case.seed)] = seconds
                 if case == self.cases["searched"][0]:
                     self.journal.eager_picture = sample.save(self.folder, f"{SHARED}eager")
@@ -135,7 +131,7 @@ class Tuner:
         return package.model_copy(update={"lossy": plan.lossy.model_copy(update=layout)})
 
     def score(self, plan: PrecisionPlan, split: Split) -> Score:
-        entry = self.journal.trials.get(key_of(plan)) or Entry(label=_described(plan))
+        entry = self.journal.trials.get(key_of(plan)) or Entry(label=self._described(plan))
         if split not in entry.scores:
             package = self.package(plan)
             with self._measuring(f"try {entry.label}" + " on held-out samples" * (split == "held_out")):
@@ -149,21 +145,37 @@ class Tuner:
 
     def _try(self, plan: PrecisionPlan, package: VerifiedPackage, entry: Entry, some: list[Case]) -> Score:
         workload, (_, folder) = self.precisions.workload(plan), self.precisions.package(precision_of(plan))
-        qualities, times = [], []
         with loaded(workload.model, package, folder, strict=False) as report:
-            for case in some:
-                sample, seconds = timed(partial(workload.sample, *case))
-                assert sample
-                qualities.append(self.references[case].quality(sample))
-                times.append(seconds)
-                entry.picture = entry.picture or sample.save(
-                    self.folder, f"{SHARED}{len(self.journal.trials) + 1}"
-                )
+            samples, qualities, times = map(
+                list, zip(*(self._judged(workload, each) for each in some), strict=True)
+            )
             while len(times) < _TIMINGS and sum(times) < _ENOUGH_SECONDS:
-                times.append(timed(partial(workload.sample, *some[0]))[1])
+                times.append(self._judged(workload, some[0])[2])
+        entry.picture = entry.picture or samples[0].save(
+            self.folder, f"{SHARED}{len(self.journal.trials) + 1}"
+        )
         for reason in (each for each in report.reasons if each.startswith(f"{package.name} skips no")):
             raise GateError(f"The plan could not be tried, and nothing was published. {reason}")
         return Score(quality=Quality.worst(qualities), seconds=min(times))
+
+    def _judged(self, workload: SampledWorkload, case: Case) -> tuple[Sample, Quality, float]:
+        """A plan that gives NaN has missed the bound, and others may yet meet it."""
+        expected, start = self.references[case], perf_counter()
+        try:
+            sample, seconds = timed(partial(workload.sample, *case))
+        except NotFiniteError:
+            black = Sample([Image.new("RGB", expected.frames[0].size)])
+            return black, Quality(psnr=0, ssim=0), perf_counter() - start
+        assert sample
+        return sample, expected.quality(sample), seconds
+
+    def _described(self, plan: PrecisionPlan) -> str:
+        schedule, spared = plan.lossy, len(plan.quantization.keys() - self.config.quantize.keys())
+        parts = [*filter(None, [precision_of(plan).label])]
+        parts += [f"{spared} of its blocks unquantised"] * bool(spared)
+        parts += [f"{schedule.mean_share:.0%} of the tiles"] * bool(schedule.shares)
+        parts += [f"{len(schedule.cached)} of {schedule.steps} steps cached"] * bool(schedule.cached)
+        return ", ".join(parts) or "the exact plan"
 
     @contextmanager
     def _measuring(self, stage: str | None) -> Iterator[None]:
@@ -175,15 +187,3 @@ class Tuner:
 
 def precision_of(plan: PrecisionPlan) -> PrecisionPlan:
     return plan.model_copy(update={"lossy": Schedule()})
-
-
-def _described(plan: PrecisionPlan) -> str:
-    schedule, spared = (
-        plan.lossy,
-        sum(path[-1].isdecimal() and each == NONE for path, each in plan.quantization.items()),
-    )
-    parts = [*filter(None, [precision_of(plan).label])]
-    parts += [f"{spared} blocks unquantised"] * bool(spared)
-    parts += [f"{schedule.mean_share:.0%} of the tiles"] * bool(schedule.shares)
-    parts += [f"{len(schedule.cached)} of {schedule.steps} steps cached"] * bool(schedule.cached)
-    return ", ".join(parts) or "the exact plan"

@@ -25,7 +25,7 @@ from .step_cache import StepCache, step_cache
 from .steps import HOOK, Around, DenoiserCall, LoopHook
 
 _OTHER_WEIGHTS = "it was tuned on other weights or LoRAs"
-_TUNE_IT = "Build it for this model."
+_TUNE_IT = "Build it for this model, with `--force`."
 
 _locks: WeakKeyDictionary[nn.Module, threading.Lock] = WeakKeyDictionary()
 """One request at a time may put hooks on a denoiser."""
@@ -38,10 +38,14 @@ class TunedPlan:
         assert tuned_on
         self._model, self._name, self._tuned_on, self._report = model, package.name, tuned_on, report
         self._weights = set(tuned_on.weights)
+        self._patched = set[str]()
         self._misfit = self.misfit()
 
     def install(self) -> None:
         """After it has."""
+        self._patched = {
+            path for path in self._report.patched if path.partition(".")[0] in self._tuned_on.denoisers
+        }
         if self._misfit:
             self.turn_down(self._misfit)
         else:  # a CPU may round otherwise than the build's GPU
@@ -56,6 +60,8 @@ class TunedPlan:
             return GuardError(f"it was tuned on a {tuned_on.pipeline}, and this is a {found}", cure)
         if (found := type(getattr(model, "scheduler", None)).__name__) != tuned_on.scheduler:
             return GuardError(f"it was tuned with {tuned_on.scheduler}, and this has {found}", _TUNE_IT)
+        if not self._patched.issubset(self._report.patched):
+            return GuardError("its graphs have been unloaded", "Load it again.")
         is_known = weights_digest(model, tuned_on.denoisers) in self._weights
         return None if is_known else GuardError(_OTHER_WEIGHTS, _TUNE_IT)
 
@@ -78,9 +84,8 @@ class TunedPlan:
 
     def _take_denoisers(self, stack: ExitStack) -> GuardError | None:
         for name in self._tuned_on.denoisers:
-            if not (lock := _locks.setdefault(components(self._model)[name], threading.Lock())).acquire(
-                False
-            ):
+            lock = _locks.setdefault(components(self._model)[name], threading.Lock())
+            if not lock.acquire(blocking=False):
                 return GuardError("another thread's request is using its denoiser.")
             stack.callback(lock.release)
         return None
