@@ -145,7 +145,7 @@ def bench_configs(
         typer.Option(
             metavar="A,B",
             help="By default eager, torch.compile, spaces and aotpress. There is spaces-popular too, "
-            "fallback, and each of them in a precision, like aotpress-fp8.",
+            "fallback, and each of them in a precision, like aotpress-fp8. Only aotpress has -tuned.",
         ),
     ] = None,
     keep: Annotated[
