@@ -59,7 +59,13 @@ def test_deploy_creates_the_space_and_then_updates_it(hub, call, monkeypatch, tm
         file.write_bytes(content)
     with app(tmp_path, script=tmp_path / "space" / "app.py") as server:
         configs = Client(server.url).predict(api_name="/state")["configs"]
-    assert {each["name"] for each in configs} == {*shipped(), "theirs", "theirs-fp8", "theirs-fast"}
+    assert {each["name"] for each in configs} == {
+        *shipped(),
+        "theirs",
+        "theirs-fp8",
+        "theirs-fast",
+        "theirs-tuned",
+    }
     source = {path for path in (CHECKOUT / "compile").rglob("*.*") if path.suffix != ".pyc"}
     assert {str(path.relative_to(CHECKOUT)) for path in source} <= first.keys()
 

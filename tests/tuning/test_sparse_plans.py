@@ -11,7 +11,9 @@ import toys
 from aotpress import sources
 from aotpress.bench import bench
 from aotpress.building import workflow
+from aotpress.building.tuning import trajectory
 from aotpress.config import Config, parse_config
+from aotpress.core.timing import Timing
 from aotpress.events import Log
 from aotpress.precision import plan as plans
 from aotpress.precision.attention.base import SparseBackend
@@ -57,6 +59,8 @@ class Blending(SparseBackend):
 def build(monkeypatch, tmp_path):
     monkeypatch.setattr(plans, "backend", lambda _: Blending())
     monkeypatch.setattr(Config, "fitted_to", lambda config, _: config)
+    # At this size attention may measure too quick for any plan to skip it.
+    monkeypatch.setattr(trajectory, "kernel_timings", lambda *_: [Timing(ms=1000, is_steady=True)])
 
     def build(more):
         (result,) = workflow.run([parse_config(CONFIG + more, "mine")], open_store(tmp_path), print)

@@ -13,6 +13,7 @@ from starlette.requests import Request
 
 from aotpress.config import read_config
 from aotpress.errors import RefusedError
+from aotpress.precision.presets import PRECISIONS
 from aotpress.ui.auth.access import identify
 from fakes import real_models
 from fakes.hub import WRITER, account
@@ -126,10 +127,8 @@ def test_visitors_change_nothing_and_see_nothing_private(hub, built, visit, tmp_
                 with pytest.raises(AppError, match="maintainer"):
                     client.predict(api_name=endpoint)
             state = client.predict(api_name="/state")
-            assert (state["log"], len(state["configs"])) == (
-                [],
-                len(added["configs"]) - 3,
-            )  # in three precisions
+            hidden = 1 + len(PRECISIONS)  # the added config, in each precision
+            assert (state["log"], len(state["configs"])) == ([], len(added["configs"]) - hidden)
             assert "unannounced" not in json.dumps(state)
 
         # The buttons' own handlers have no name, and can still be called by their index.

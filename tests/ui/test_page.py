@@ -251,7 +251,7 @@ def test_the_list_is_grouped_and_filtered_and_what_is_typed_outlasts_a_reload(vi
     page = visit(server.url)
     flux = page.locator(".family", has=page.get_by_label("flux-dev", exact=True))
     expect(flux.locator(".model")).to_have_text(
-        [re.compile(each) for each in ("bf16", "FP8", "8-bit attention")]
+        [re.compile(each) for each in ("bf16", "FP8", "8-bit attention", "tuned")]
     )
     expect(page.locator("#models section").first).to_contain_text(
         re.compile(r"Can be built here\s+ddpm-cifar10.*not built", re.DOTALL)
