@@ -10,8 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aotpress
-from aotpress.config import Adm, read_config
+import toys
+from aotpress import sources
+from aotpress.config import Adm, parse_config, read_config
 from aotpress.core.modules.forward import forwards_replaced
+from aotpress.events import Log
 from aotpress.guided.adm import AdmUNet
 from aotpress.guided.cutouts import cut, draw_boxes
 from aotpress.guided.schedule import Coefficients, Schedule
@@ -112,6 +115,15 @@ def test_one_package_serves_any_steps_scales_and_prompts(built, options):
 def test_a_run_that_diverges_is_an_error_and_not_a_black_picture():
     with pytest.raises(aotpress.ConfigError, match="diverged"):
         aotpress.from_config("tiny-guided")("one", steps=50, tv_scale=1e4)
+
+
+def test_a_sample_with_its_own_prompt_leaves_the_examples_weights_out():
+    def picture(more):
+        config = parse_config(f"extends = 'tiny-guided'\nexamples = [{{ steps = 2, {more} }}]", "mine")
+        workload = sources.prepare(config, Log("mine", print)).load(toys.DEVICE)
+        return workload.sample(1, "Gulls").frames[0]
+
+    assert picture("prompts = ['Sun', 'Fog'], weights = [1, -2]") == picture("prompts = ['Gulls']")
 
 
 def test_an_unused_slot_adds_exactly_nothing():

@@ -148,7 +148,9 @@ class GuidedWorkload:
 
     def sample(self, seed: int = SEED, prompt: str | None = None) -> Sample:
         example: dict[str, Any] = dict(self.config.examples[0])
-        example |= {"seed": example.get("seed", 0) + seed} | ({"prompts": [prompt]} if prompt else {})
+        example["seed"] = example.get("seed", 0) + seed
+        if prompt:
+            example |= {"prompts": [prompt], "weights": None}
         return Sample([self.model(**example)])
 
     def request(self, steps: int) -> Callable[[], object]:
