@@ -31,7 +31,7 @@ from ..core.timing import milliseconds, seconds
 from ..environment import detect
 from ..errors import BuildError
 from ..events import Log
-from ..format.manifest import digest
+from ..format.manifest import Manifest, digest
 from ..paths import path_matches
 from ..precision.apply import Originals, swap
 from ..precision.plan import PrecisionPlan
@@ -274,11 +274,8 @@ class Benchmark:
 
     def _prepare(self, name: str, state: _ContenderState) -> None:
         contender, config = CONTENDERS[split_name(name)[0]], config_for(name, self._config)
-        is_ours, found = (
-            name.startswith("aotpress"),
-            state_of(config.build_key(), self._store.listing(), detect()),
-        )
-        published = found.manifest if is_ours and found.status == "published" else None
+        is_ours = name.startswith("aotpress")
+        published = self._published(config) if is_ours else None
         source, config = str(self._store) if published else None, config.fitted_to(detect())
         plan = config.plan if is_ours else PrecisionPlan(quantization=config.quantize)
         if is_ours and config.tuning.enabled:
@@ -336,6 +333,10 @@ class Benchmark:
         state.scalings = self._lora.scalings() if self._lora else {}
         for module in self._targets.values():
             state.patches[module] = {key: value for key, value in vars(module).items() if key in _PATCHES}
+
+    def _published(self, config: Config) -> Manifest | None:
+        found = state_of(config.build_key(), self._store.listing(), detect())
+        return found.manifest if found.status == "published" else None
 
     def _has(self, pattern: str) -> bool:
         return any(path_matches(pattern, path) for path in named_modules(self._workload.model))

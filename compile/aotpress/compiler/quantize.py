@@ -31,8 +31,10 @@ def quantized(model: Any, config: Config, restore: bool) -> Iterator[Quantized]:
     modules, targets = named_modules(model), targets_of(model, config)
     rules = quantization_rules(config, modules, targets)
     require_weights(modules, rules)
-    kept = modules if restore else one_of_each_layout(targets, rules)
-    keep = {layer for each in kept.values() for layer in each.modules()}
+    if restore:
+        keep = set(modules.values())
+    else:
+        keep = {layer for each in one_of_each_layout(targets, rules).values() for layer in each.modules()}
     originals = quantize(modules, rules, keep)
     try:
         if rules and not any(map(is_quantized, _weights(modules))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -20,15 +21,23 @@ def require_options(config: Config, outline: Any) -> None:
             if config.tuning.enabled and getattr(config.tuning, option):
                 check(config, outline)
         except GuardError as error:
-            raise ConfigError(
-                f"{config.name} cannot have `tuning.{option}`: {error.cause}. Remove that key."
-            ) from None
+            raise unavailable(config, option, error.cause) from None
+
+
+def unavailable(config: Config, option: str, cause: str) -> ConfigError:
+    return ConfigError(f"{config.name} cannot have `tuning.{option}`: {cause}. Remove that key.")
+
+
+def require_blocks(denoiser: str, targets: Collection[str]) -> None:
+    """The cache's hooks have to be outside the graphs."""
+    if denoiser in targets:
+        raise GuardError("its whole denoiser is one graph")
 
 
 def _require_cache(config: Config, outline: Any) -> None:
+    targets = targets_of(outline, config)
     for name, denoiser in denoisers(outline).items():
-        if name in targets_of(outline, config):
-            raise GuardError("its whole denoiser is one graph")
+        require_blocks(name, targets)
         with step_cache(denoiser):
             pass
 

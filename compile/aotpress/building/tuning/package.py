@@ -31,7 +31,7 @@ def tuned_package(
     config, folder, is_trained = tuner.config, request.folder, request.build_key.weights == "real"
     bound, options = config.gate.quality or DEFAULT_BOUND, tuner.options()
     for option, why in tuner.survey().without.items():
-        if option not in options and config.tuning.allows(option):
+        if config.tuning.allows(option):
             log.info(f"there is no {option} in the search: {why}")
     fastest = config.plan
     if fastest.attention == "sparse" and "sparsity" not in options:  # its graphs need not choose tiles

@@ -53,8 +53,7 @@ def _fastest_of(trials: Trials, plans: Sequence[PrecisionPlan], bound: Quality) 
 
     misses(0)
     bisect_left(range(len(plans)), True, lo=1, key=misses)
-    fastest = min(
-        seconds, key=seconds.__getitem__
-    )  # where the host is the limit, more skipping gains nothing
+    # Where the host is the limit, more skipping gains nothing.
+    fastest = min(seconds, key=seconds.__getitem__)
     safer = dict.fromkeys(fastest * quarters // 4 for quarters in range(4, -1, -1))
     return next((plans[at] for at in safer if not (misses(at) or misses(at, "held_out"))), None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial, wraps
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...compiler.capture.calls import StopExample
 from ...compiler.capture.targets import denoisers, targets_of
 from ...compiler.quantize import quantization_rules
 from ...config import Config
@@ -28,6 +29,7 @@ from ...serving.lossy.identity import tensor_arguments
 from ...serving.lossy.step_cache import step_cache
 from ...serving.lossy.steps import HOOK, Around, DenoiserCall, LoopHook
 from ...sources.base import Workload
+from ..checks.tuning import require_blocks
 
 _ROUNDING = 0.05
 """How far a step may be from itself when it reuses its own residual."""
@@ -95,7 +97,7 @@ def may_be_sparse(call: Attention, backend: SparseBackend, pixels: int) -> bool:
 
 class _Blocks:
     def __init__(self, model: Any, config: Config) -> None:
-        self.layer_errors: dict[str, float] = Counter()  # type: ignore[assignment]
+        self.layer_errors: dict[str, float] = defaultdict(float)
         self.attention_error = 0.0
         self._rules = quantization_rules(config, named_modules(model), targets_of(model, config))
         self._backend = config.plan.backend
@@ -117,12 +119,8 @@ class _Blocks:
         return measure
 
 
-class _Found(BaseException):
-    """Ends a denoiser's call at its first attention. Not an Exception, which the model might catch."""
-
-
 class _Loop:
-    """Tries both options on the first call of each denoiser."""
+    """Tries the options that the config allows on the first call of each denoiser."""
 
     def __init__(self, model: Any, config: Config) -> None:
         self.seen, self.arguments = set[str](), set[str]()
@@ -135,19 +133,19 @@ class _Loop:
         self.arguments.update(tensor_arguments(call.arguments))
         if call.name not in self.seen:
             self.seen.add(call.name)
-            for option, attempt in (
-                ("cache", partial(self._try_cache, result)),
-                ("sparsity", self._try_sparsity),
-            ):
+            attempts: dict[str, Callable[[DenoiserCall], None]] = {
+                "cache": partial(self._try_cache, result),
+                "sparsity": self._try_sparsity,
+            }
+            for option in filter(self._config.tuning.allows, attempts):
                 try:
-                    attempt(call)
+                    attempts[option](call)
                 except GuardError as error:
                     self.without[option] = error.cause
         return result
 
     def _try_cache(self, expected: Any, call: DenoiserCall) -> None:
-        if call.name in self._targets:
-            raise GuardError("its whole denoiser is one graph")
+        require_blocks(call.name, self._targets)
         with step_cache(call.module) as cache:
             try:
                 _, residual = cache.run(call.run)
@@ -169,10 +167,10 @@ class _Loop:
             if not may_be_sparse(each, backend, pixels):
                 return each
             keys.append(each.key)
-            raise _Found
+            raise StopExample
 
         for changed in (latents, latents.roll(1, -1) + 1):
-            with AttentionCalls(note), suppress(_Found):
+            with AttentionCalls(note), suppress(StopExample):
                 call.run(hidden_states=changed)
         if not keys:
             raise GuardError("the kernel does not take its self-attention")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 from PIL import Image
@@ -28,6 +27,7 @@ from ...serving.lossy.steps import DenoiserCall
 from ...sources.base import SampledWorkload
 from ...sources.samples import NotFiniteError, Sample
 from ...version import __version__
+from ..checks.tuning import unavailable
 from ..request import BuildRequest
 from ..samples import eager_sample, require_measurable
 from . import plans
@@ -41,6 +41,8 @@ from .trajectory import Trajectory, trajectory
 
 _TIMINGS, _ENOUGH_SECONDS = 5, 2
 """Short samples are repeated for their time, which the host disturbs."""
+_NOT_FINITE = Quality(psnr=0, ssim=0)
+"""A plan that gives NaN has missed the bound, and others may yet meet it."""
 
 
 class Tuner:
@@ -70,9 +72,7 @@ class Tuner:
         settings, without = self.config.tuning, self.survey().without
         for option, why in without.items():
             if getattr(settings, option):
-                raise ConfigError(
-                    f"{self.config.name} cannot have `tuning.{option}`: {why}. Remove that key."
-                )
+                raise unavailable(self.config, option, why)
         return [each for each in ("sparsity", "cache") if settings.allows(each) and each not in without]
 
     def make_references(self, some: Iterable[Case]) -> None:
@@ -146,28 +146,19 @@ class Tuner:
     def _try(self, plan: PrecisionPlan, package: VerifiedPackage, entry: Entry, some: list[Case]) -> Score:
         workload, (_, folder) = self.precisions.workload(plan), self.precisions.package(precision_of(plan))
         with loaded(workload.model, package, folder, strict=False) as report:
-            samples, qualities, times = map(
-                list, zip(*(self._judged(workload, each) for each in some), strict=True)
-            )
+            samples, times = map(list, zip(*(_timed_sample(workload, each) for each in some), strict=True))
             while len(times) < _TIMINGS and sum(times) < _ENOUGH_SECONDS:
-                times.append(self._judged(workload, some[0])[2])
-        entry.picture = entry.picture or samples[0].save(
-            self.folder, f"{SHARED}{len(self.journal.trials) + 1}"
-        )
+                times.append(_timed_sample(workload, some[0])[1])
+        if not entry.picture:
+            shown = samples[0] or Sample([Image.new("RGB", self.references[some[0]].frames[0].size)])
+            entry.picture = shown.save(self.folder, f"{SHARED}{len(self.journal.trials) + 1}")
         for reason in (each for each in report.reasons if each.startswith(f"{package.name} skips no")):
             raise GateError(f"The plan could not be tried, and nothing was published. {reason}")
+        qualities = (
+            self.references[case].quality(sample) if sample else _NOT_FINITE
+            for case, sample in zip(some, samples, strict=True)
+        )
         return Score(quality=Quality.worst(qualities), seconds=min(times))
-
-    def _judged(self, workload: SampledWorkload, case: Case) -> tuple[Sample, Quality, float]:
-        """A plan that gives NaN has missed the bound, and others may yet meet it."""
-        expected, start = self.references[case], perf_counter()
-        try:
-            sample, seconds = timed(partial(workload.sample, *case))
-        except NotFiniteError:
-            black = Sample([Image.new("RGB", expected.frames[0].size)])
-            return black, Quality(psnr=0, ssim=0), perf_counter() - start
-        assert sample
-        return sample, expected.quality(sample), seconds
 
     def _described(self, plan: PrecisionPlan) -> str:
         schedule, spared = plan.lossy, len(plan.quantization.keys() - self.config.quantize.keys())
@@ -183,6 +174,17 @@ class Tuner:
             yield
         self.journal.save(self.folder)
         self._progress.add_measurement()
+
+
+def _timed_sample(workload: SampledWorkload, case: Case) -> tuple[Sample | None, float]:
+    """None for one with NaN."""
+
+    def sample() -> Sample | None:
+        with suppress(NotFiniteError):
+            return workload.sample(*case)
+        return None
+
+    return timed(sample)
 
 
 def precision_of(plan: PrecisionPlan) -> PrecisionPlan:

@@ -36,8 +36,7 @@ class AttentionBackend(PlanPart, ABC):
 
     def reference(self, call: Attention) -> Tensor:
         """What `attend` has to compute, in plain PyTorch and in float32."""
-        query, key, value, *_ = call = self.rounded(call)
-        return call._replace(query=query.float(), key=key.float(), value=value.float()).run()
+        return self.rounded(call).mapped(lambda each: each.float()).run()
 
 
 class SparseBackend(AttentionBackend):
