@@ -2,7 +2,8 @@
 
     python benchmarks/interfaces.py FOLDER
 
-It builds benchmarks/flux-narrow.toml into FOLDER, unless that has it. The Hub is the tests' loopback one.
+It builds benchmarks/flux-narrow.toml and ddpm-cifar10 into FOLDER, unless that has them. The commands' Hub is
+the tests' loopback one.
 """
 
 import json
@@ -29,7 +30,7 @@ STORES = 30
 
 
 def commands(store: Path, hub: FakeHub) -> dict[str, float]:
-    built = Manifest.read(manifest := next(store.glob("*/*/manifest.json"))).model_copy(
+    built = Manifest.read(manifest := next(store.glob(f"{CONFIG.stem}/*/manifest.json"))).model_copy(
         update={"model": "a/b"}
     )
     files = {f"{built.folder}/{each.name}": each.read_bytes() for each in manifest.parent.glob("*.pt2")}
@@ -54,18 +55,31 @@ def commands(store: Path, hub: FakeHub) -> dict[str, float]:
     }
 
 
-def estimates(store: Path) -> dict[str, float]:
+def flux_request(draw: random.Random) -> dict[str, object]:
+    return {
+        "prompt": "A boat",
+        "num_inference_steps": draw.randint(2, 28),
+        "height": 16 * draw.randint(1, 6),
+        "width": 16 * draw.randint(1, 6),
+        "max_sequence_length": draw.choice((16, 77, 256)),
+        "num_images_per_prompt": draw.choice((1, 1, 2, 5)),
+    }
+
+
+def ddpm_request(draw: random.Random) -> dict[str, object]:
+    return {"num_inference_steps": draw.randint(2, 20), "batch_size": draw.choice((1, 2, 3, 4, 6, 9, 16, 20))}
+
+
+REQUESTS = {CONFIG: flux_request, "ddpm-cifar10": ddpm_request}
+
+
+def estimates(config: Path | str, store: Path) -> dict[str, object]:
     """Five requests are measured, and then twenty others are estimated."""
-    pipe, draw = aotpress.from_config(CONFIG), random.Random(31)
+    pipe, draw = aotpress.from_config(config), random.Random(31)
     report, load = timed(lambda: aotpress.load(pipe, store))
     unmeasured, rows = type(pipe).__call__, []
     for index in range(25):
-        call = {"prompt": "A boat", "num_inference_steps": draw.randint(2, 28)}
-        call |= {"height": 16 * draw.randint(1, 6), "width": 16 * draw.randint(1, 6)}
-        call |= {
-            "max_sequence_length": draw.choice((16, 77, 256)),
-            "num_images_per_prompt": draw.choice((1, 1, 2, 5)),
-        }
+        call = REQUESTS[config](draw)
         (found, asking), before = timed(lambda call=call: aotpress.estimate(pipe, **call)), report.eager_calls
         run = type(pipe).__call__ if index < 5 else unmeasured
         _, seconds = timed(lambda run=run, call=call: run(pipe, **call))
@@ -84,8 +98,8 @@ def estimates(store: Path) -> dict[str, float]:
 
 if __name__ == "__main__":
     (packages := Path(sys.argv[1]).resolve() / "store").parent.mkdir(parents=True, exist_ok=True)
-    subprocess.run(
-        [sys.executable, "-m", "aotpress", "build", CONFIG, "--to", packages], check=True, stdout=sys.stderr
-    )
+    build = [sys.executable, "-m", "aotpress", "build", *REQUESTS, "--to", packages]
+    subprocess.run(build, check=True, stdout=sys.stderr)
+    found = {Path(each).stem: estimates(each, packages) for each in REQUESTS}
     with FakeHub() as loopback:
-        print(json.dumps(commands(packages, loopback) | estimates(packages), indent=2))
+        print(json.dumps(commands(packages, loopback) | found, indent=2))

@@ -108,15 +108,23 @@ def test_where_it_cannot_know_it_says_so(flux, toy_store):
     assert [aotpress.estimate(model, *toys.inputs(each)).compiled for each in (32, 33)] == [True, False]
 
 
+def test_compiled_requests_correct_the_seconds_of_an_eager_one(flux):
+    compiled, eager = (DryRun(flux).run((), CALL | {"height": each}).work for each in (32, 512))
+    assert (bool(compiled.calls), bool(eager.calls)) == (True, False)
+    measurements = Measurements()
+    for steps in range(1, 6):
+        work = Work(steps * compiled.module_seconds, calls=57)
+        measurements.add(work, 3 * work.module_seconds)
+    assert measurements.seconds(eager) == pytest.approx(3 * eager.module_seconds, rel=0.25)
+
+
 def test_what_forks_measure_corrects_the_seconds():
     def seconds(work):
-        return 2.5 + 1.4 * work.graph_seconds + 1e-4 * work.calls + 2e-6 * work.decoded
+        return 2.5 + 1.4 * work.module_seconds + 1e-4 * work.calls + 2e-6 * work.decoded
 
     draw, measurements = random.Random(0), Measurements()
-    works = [
-        Work(draw.uniform(0.2, 9), 0, 57 * draw.randint(4, 50), draw.uniform(2e4, 1e6)) for _ in range(25)
-    ]
-    assert measurements.seconds(works[0]) == works[0].graph_seconds
+    works = [Work(draw.uniform(0.2, 9), 57 * draw.randint(4, 50), draw.uniform(2e4, 1e6)) for _ in range(25)]
+    assert measurements.seconds(works[0]) == works[0].module_seconds
     for work in works[:5]:
         if not (worker := os.fork()):
             try:

@@ -106,6 +106,14 @@ def test_the_counts_are_in_the_manifest_and_the_log(built):
     assert "rotary_flip 2, " in (store / package.folder / "build.log").read_text()
 
 
+@pytest.mark.skipif(toys.DEVICE != "cpu", reason="The pass is for a CPU")
+def test_winograd_compiles_and_passes_the_gate(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Conv2d(64, 64, 3, padding=1)).eval()
+    examples = [lambda batch=batch: model(torch.randn(batch, 64, 32, 32)) for batch in (2, 3)]
+    result = aotpress.publish(model, examples, name="convolution", to=tmp_path, targets=["0"])
+    assert [graph.matches["winograd_convolution"] for graph in result.manifest.graphs] == [1]
+
+
 @pytest.mark.models
 @pytest.mark.parametrize("family", ["tiny-qwen", "tiny-wan"], ids=["complex rotary", "int8"])
 def test_with_every_pass_switched_off_a_config_builds_and_matches_eager(tmp_path, family):

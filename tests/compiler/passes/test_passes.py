@@ -24,7 +24,13 @@ from aotpress.sources.random_weights import random_module
 from without_gpu.cross_compile import assert_launches_fit
 from without_gpu.interpreter import interpret
 
-CPU_PASSES = ("concat_channels_last", "group_norm_by_channel", "fused_upsample", "linear_as_convolution")
+CPU_PASSES = (
+    "concat_channels_last",
+    "group_norm_by_channel",
+    "fused_upsample",
+    "winograd_convolution",
+    "linear_as_convolution",
+)
 
 
 class Operations(TorchDispatchMode):
@@ -44,6 +50,11 @@ def manager(architecture="sm120", **switches):
         switched_on(switches),
         PassContext(gpu, frozenset({"fp8", "int8"}), has_lora=True, quantized_attention=(99,)),
     )
+
+
+def on_a_cpu():
+    cpu = Environment(torch="2.11.0", cuda=None, architecture="avx2", hardware="a CPU")
+    return PassManager(switched_on({}), PassContext(cpu))
 
 
 def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, use_fast_accum):
@@ -449,10 +460,39 @@ def test_the_passes_for_a_unet_on_a_cpu(mode, offset, upsamples):
     torch.manual_seed(0)
     x, norm = torch.randn(2, 64, 16, 17) + offset, nn.GroupNorm(32, 128)
     convolution, linear = nn.Conv2d(128, 64, 3, padding=1), nn.Linear(64, 80)
-    cpu = Environment(torch="2.11.0", cuda=None, architecture="avx2", hardware="a CPU")
     with torch.no_grad():
         norm.weight.normal_(), norm.bias.normal_()
-        with PassManager(switched_on({}), PassContext(cpu, frozenset())) as passes:
+        with on_a_cpu() as passes:
             actual = step()
         torch.testing.assert_close(actual, step(), atol=1e-4, rtol=0)
-    assert [passes.matches[name] for name in CPU_PASSES] == [1, 1, upsamples, 1]
+    assert [passes.matches[name] for name in CPU_PASSES] == [1, 1, upsamples, 1 - upsamples, 1]
+
+
+@settings(max_examples=25)
+@given(
+    height=st.sampled_from([4, 30, 32, 36]),
+    width=st.sampled_from([1, 29, 33, 256]),
+    outputs=st.sampled_from([64, 72]),
+    options=st.sampled_from([{}, {}, {"bias": False}, {"stride": 2}, {"dilation": 2}, {"groups": 2}]),
+)
+def test_winograd_takes_only_the_convolutions_that_it_computes(height, width, outputs, options):
+    torch.manual_seed(0)
+    x, convolution = torch.randn(2, 64, height, width + 2), nn.Conv2d(64, outputs, 3, padding=1, **options)
+    with torch.no_grad():
+        with on_a_cpu() as passes:
+            actual = convolution(x)
+        torch.testing.assert_close(actual, convolution(x), atol=2e-5, rtol=0)
+    fits = height % 4 == 0 and x[0, 0].numel() >= 1024 and options.keys() <= {"bias"}
+    assert passes.matches["winograd_convolution"] == fits
+
+
+def test_winograd_adds_no_constant_which_the_stock_format_would_refuse():
+    class Rewritten(nn.Conv2d):
+        def forward(self, x):
+            with passes:
+                return super().forward(x)
+
+    passes = on_a_cpu()
+    with torch.no_grad():
+        exported = torch.export.export(Rewritten(64, 64, 3, padding=1), (torch.randn(1, 64, 32, 32),))
+    assert (passes.matches["winograd_convolution"], exported.constants) == (1, {})

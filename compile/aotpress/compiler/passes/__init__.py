@@ -35,6 +35,7 @@ PASSES = {
     "concat_channels_last": "cpu:ConcatChannelsLast",
     "group_norm_by_channel": "cpu:GroupNormByChannel",
     "fused_upsample": "cpu:FusedUpsample",
+    "winograd_convolution": "cpu:WinogradConvolution",
     "linear_as_convolution": "cpu:LinearAsConvolution",
 }
 """From a pass's name to `module:Class` in this package. An operation is offered to them in this order."""

@@ -38,9 +38,8 @@ _WITH_EFFECTS = ("callback", "callback_on_step_end", "generator")
 class Work(NamedTuple):
     """What the time of a request goes by."""
 
-    graph_seconds: float = 0
-    eager_seconds: float = 0
-    """The two are spent in the patched modules, by the build's timings."""
+    module_seconds: float = 0
+    """Spent in the patched modules, compiled or eager, by the build's timings."""
     calls: float = 0
     """Those that run compiled. Each costs the guard's time."""
     decoded: float = 0
@@ -48,7 +47,7 @@ class Work(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        return self.graph_seconds + self.eager_seconds > 0  # and not NaN
+        return self.module_seconds > 0  # and not NaN
 
 
 class _End(BaseException):
@@ -152,7 +151,7 @@ class DryRun:
         self._note(guard, error)
         if outcome is None:
             raise UnknownError("its eager time has not been measured")
-        self.work = Work(*map(add, self.work, Work(0, seconds) if error else Work(seconds, 0, 1)))
+        self.work = Work(*map(add, self.work, Work(seconds, calls=not error)))
         if type(outcome) is not Stateful:
             return outcome
         call.state().assign(outcome.assignments)

@@ -17,9 +17,9 @@ CAPACITY = 32
 _WIDTH = len(Work._fields) + 2
 _ROUNDS = 8
 _NOISE = 0.1
-_PRIOR = (1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
+_PRIOR = (1.0, 0.0, 0.0, 0.0, 0.0)
 """The factor of each term of the work, of a request as such, and of the first request of a process."""
-_STIFFNESS = (0.1, 0.1, 0.1, 0.1, 0.02, 1e-6)
+_STIFFNESS = (0.1, 0.1, 0.1, 0.02, 1e-6)
 """How many requests it weighs as that a term stays at its prior."""
 
 
