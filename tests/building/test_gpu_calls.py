@@ -6,6 +6,7 @@ import psutil
 import pytest
 from gradio_client import Client
 
+from aotpress.format.manifest import Manifest
 from fakes.loopback import Reply
 from fakes.zerogpu import PREAMBLE, FakeScheduler
 from processes import app, eventually, printed_json, python
@@ -21,6 +22,16 @@ ONE_GRAPH_A_CALL = """
 import itertools
 from aotpress.compiler.graphs import progress
 progress.monotonic = itertools.count(step=80).__next__
+"""
+ONE_RESULT_A_CALL = """
+from aotpress.compiler.graphs.progress import Interrupted, ProgressTracker
+
+def once(tracker, part, is_new, reach=ProgressTracker.reach):
+    reach(tracker, part, is_new)
+    if is_new:
+        raise Interrupted
+
+ProgressTracker.reach = once
 """
 ONE_TRIAL_A_CALL = """
 from aotpress.building.tuning.tuner import Tuner
@@ -100,13 +111,28 @@ def built(scheduler, folder, text, clock_speed=1, preamble="", **variables):
     return printed_json(process)
 
 
-def test_only_the_last_call_of_a_quantised_build_makes_a_sample(scheduler, toolkit, tmp_path):
+def test_each_sample_and_the_gate_can_have_a_call_of_its_own(scheduler, toolkit, tmp_path):
+    def refuse_a_third_call(request):
+        if request.path == "/schedule" and len(scheduler.calls) >= 2:
+            return Reply(429, {"left": 0, "wait": 3600})
+
+    def steps():
+        error, log = built(scheduler, tmp_path, text, preamble=ONE_RESULT_A_CALL, **toolkit)
+        return error, re.findall(r"\] (asking|compile|sample with \w+|verify)", "\n".join(log))
+
     text = re.sub("targets.*", "targets = ['transformer.norm_out']\nquantize = 'int8'", THREE_GRAPHS)
-    text = text.replace("200", "270")
-    error, log = built(scheduler, tmp_path, text, **toolkit)
-    steps = re.findall(r"\] (asking|compile|sample with eager|verify)", "\n".join(log))
-    assert (error, steps) == (None, ["asking", "compile", "asking", "sample with eager", "verify"])
+    scheduler.intercept = refuse_a_third_call
+    error, first = steps()
+    assert first == ["asking", "sample with eager", "asking", "compile", "verify", "asking"]
+    assert error.endswith("The graphs have passed the gate. Left: the AOTI sample.")
+    assert not list(tmp_path.glob("store/mine"))
+
+    scheduler.intercept = lambda _: None
+    assert steps() == (None, ["asking", "sample with AOTI"])
     assert not list(tmp_path.glob("store/_unfinished/*"))
+    manifest = Manifest.read_complete(next(tmp_path.glob("store/mine/*")))
+    assert (manifest.label, manifest.reused_graphs) == ("int8", 1)
+    assert 20 < manifest.samples.psnr < 100  # eager's is still that of the unquantised model
 
 
 def test_a_search_goes_on_over_calls_and_from_an_empty_disk(scheduler, toolkit, tmp_path):

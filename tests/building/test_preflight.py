@@ -117,7 +117,9 @@ def test_a_model_over_the_gpus_memory_is_refused(run, zerogpu, config):
 
 @pytest.mark.parametrize(("account", "level"), [("anonymous", None), ("free", "regular"), ("pro", "pro")])
 @pytest.mark.parametrize("name", ["fibo2", "qwen-image", "wan22-i2v", "guided-vit-b16"])
-def test_a_first_tuned_build_is_refused_if_no_call_fits_its_longest_part(run, zerogpu, name, account, level):
+def test_a_first_autotuned_build_is_refused_if_no_call_fits_its_longest_part(
+    run, zerogpu, name, account, level
+):
     (request,) = run(read_config(name), max_autotune=True, account=account)
     if isinstance(request, str):
         assert f"gets {SECONDS_AT_ONCE[level]} s at most" in request

@@ -57,6 +57,18 @@ def test_a_wrong_call_exits_with_2(call, arguments, message):
     assert message in err
 
 
+def test_a_search_is_started_only_by_name(call, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "aotpress.building.workflow.run", lambda configs, *_, **__: asked.extend(configs) or ()
+    )
+    call("build", "--all")
+    assert "flux-dev-fast" in [each.name for each in asked]
+    assert not any(each.tuning.enabled for each in asked)
+    call("build", "flux-dev-tuned")
+    assert asked[-1].name == "flux-dev-tuned"
+
+
 def test_a_failed_config_exits_with_1(call, tmp_path):
     (tmp_path / "file").touch()
     code, out, _ = call("build", "tiny-flux", "--to", tmp_path / "file" / "packages", "--json")

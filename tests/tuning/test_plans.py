@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from aotpress.building.tuning.cases import cases
 from aotpress.building.tuning.plans import GraphTimes, fixed_schedule, precisions, schedules
-from aotpress.building.tuning.references import cases
 from aotpress.building.tuning.search import Score, fastest_plan
 from aotpress.building.tuning.survey import Survey
 from aotpress.building.tuning.trajectory import StepErrors, Trajectory

@@ -1,6 +1,8 @@
 """A search with several precisions and sparse attention. A CPU runs a stand-in for the kernels."""
 
 import weakref
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +13,10 @@ import toys
 from aotpress import sources
 from aotpress.bench import bench
 from aotpress.building import workflow
+from aotpress.building.request import GpuCall
+from aotpress.building.run_build import run_build
 from aotpress.building.tuning import trajectory
+from aotpress.compiler.graphs.progress import Interrupted
 from aotpress.config import Config, parse_config
 from aotpress.core.timing import Timing
 from aotpress.events import Log
@@ -62,8 +67,8 @@ def build(monkeypatch, tmp_path):
     # At this size attention may measure too quick for any plan to skip it.
     monkeypatch.setattr(trajectory, "kernel_timings", lambda *_: [Timing(ms=1000, is_steady=True)])
 
-    def build(more):
-        (result,) = workflow.run([parse_config(CONFIG + more, "mine")], open_store(tmp_path), print)
+    def build(more, **how):
+        (result,) = workflow.run([parse_config(CONFIG + more, "mine")], open_store(tmp_path), print, **how)
         return result
 
     return build
@@ -102,6 +107,23 @@ def test_the_share_is_an_input_of_the_graph_and_a_precision_that_misses_is_given
     assert [each.label for each in manifest.tuning.trials if "int8" in each.label] == [
         "int8 + blended attention"
     ]
+
+    def in_limited_calls(request, log):
+        """As on ZeroGPU, where the next worker inherits the unquantised weights."""
+        while True:
+            loads.append(0)
+            with suppress(Interrupted):
+                return run_build(replace(request, call=GpuCall(seconds=1e6)), log)
+
+    def counted(source, *arguments, load=PipelineSource.load):
+        loads[-1] += 1
+        return load(source, *arguments)
+
+    loads = []
+    with monkeypatch.context() as patch:
+        patch.setattr(PipelineSource, "load", counted)
+        resumed = build("gate.psnr = 70.5", executor=in_limited_calls).manifest
+    assert (set(loads), len(loads) > 1, resumed.label) == ({1}, True, manifest.label)
 
     right = candidate.sparsity_of
     monkeypatch.setattr(candidate, "sparsity_of", lambda _, device: right(None, device))

@@ -242,6 +242,7 @@ def test_the_page_plots_the_plans_and_shows_each_ones_picture(built, visit, tmp_
     shutil.copytree(store, tmp_path / "packages")
     with app(tmp_path) as server:
         tab(page := visit(server.url), "Catalogue")
+        expect(page.locator(".package > summary b").first).to_have_text(f"{manifest.request_speedup:.2f}x")
         page.locator(".package > summary").first.click()
         expect(page.get_by_text("This package is untuned")).to_be_visible()
         expect(page.locator(".trials svg circle > title")).to_have_count(len(manifest.tuning.trials))
@@ -255,6 +256,7 @@ def test_the_card_plots_each_plan_and_links_its_picture(built):
     store, manifest = built(LOOSE)
     card, trials = (store / "README.md").read_text(), manifest.tuning.trials
     assert "**untuned**" in card
+    assert f"| {manifest.tuning.chosen.speedup:.2f}x a request |" in card
     for name in (*(f"samples/{each}" for each in manifest.tuning.pictures), "tuning.svg"):
         assert f"({manifest.folder}/{name})" in card
         assert (store / manifest.folder / name).exists()

@@ -15,7 +15,7 @@ from ..compiler.capture.targets import find, find_auxiliary, lora_targets, targe
 from ..compiler.graphs.compiler import Compiler
 from ..compiler.graphs.generator import Generator
 from ..compiler.graphs.pool_size import PoolSize
-from ..compiler.graphs.progress import Interrupted, ProgressTracker
+from ..compiler.graphs.progress import ProgressTracker
 from ..compiler.graphs.spec import Settings
 from ..compiler.quantize import quantized
 from ..compiler.shapes.dynamic import declared_dims, declared_integers
@@ -118,8 +118,6 @@ def compiling(
         with log.stage("capture"):
             check(traced := capture_calls(workload, config, seed=1))
         traced, parts, splits = compile_in_parts(compiler, workload, config, traced, lora, check, log)
-        if compiler.progress.compiles_only:
-            raise Interrupted
         compiler.generator.close_pool()
         with log.stage("capture fresh inputs"):
             fresh = _fresh_capture(workload, traced, compiler.paths, parts, early)

@@ -23,9 +23,12 @@ class GpuCall:
 
     seconds: float = math.inf
     progress_file: Path | None = None
-    compiles_only: bool = False
     earlier_seconds: float = 0
     """How long the calls before it held the GPU."""
+
+    @property
+    def is_limited(self) -> bool:
+        return math.isfinite(self.seconds)
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,19 @@ import time
 
 import torch
 
+from ..compiler.graphs.compiler import Compiler
 from ..compiler.graphs.progress import ProgressTracker
 from ..config import Config
 from ..environment import Environment, detect, on_zerogpu
 from ..events import Log
 from ..format.manifest import BuildKey, Samples, VerifiedPackage
+from ..sources.base import SampledWorkload
 from . import rebuild
 from .head_start import submit_early
 from .package import compiling, make_manifest, open_compiler
 from .request import AlreadyPublished, BuildOutcome, BuildRequest
-from .samples import compared_samples, eager_sample
+from .resume.build import ResumableBuild
+from .samples import compared_samples
 from .tuning.package import tuned_package
 
 
@@ -27,7 +30,7 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
         return AlreadyPublished()
 
     began, call = time.perf_counter(), request.call
-    progress = ProgressTracker(call.seconds, call.progress_file, call.compiles_only)
+    progress = ProgressTracker(call.seconds, call.progress_file)
     log.info(f"building {environment.variant} on {environment.hardware}")
     package, samples = (tuned_package if config.tuning.enabled else _package)(
         request, environment, progress, log
@@ -49,9 +52,8 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
 def _package(
     request: BuildRequest, environment: Environment, progress: ProgressTracker, log: Log
 ) -> tuple[VerifiedPackage, Samples | None]:
-    source, build_key, folder, call = request.source, request.build_key, request.folder, request.call
+    source, build_key, folder = request.source, request.build_key, request.folder
     config = source.config
-    built = _for_the_format(config, build_key, log)
     with open_compiler(
         config, build_key, environment, folder, request.cache, progress, log, request.weight_bytes
     ) as compiler:
@@ -60,17 +62,29 @@ def _package(
             pool.start(len(pool))
         with log.stage(f"load {build_key.weights} weights"):
             workload = source.load(environment.device, log.progress)
-        # A quantised model makes it while it has its own weights, and any other while its graphs build.
-        samples_first = (config.quantize or pool) and not call.compiles_only
-        early = submit_early(workload, built, compiler, log) if samples_first else None
-        eager = eager_sample(workload, log) if samples_first else None
-        with compiling(workload, built, build_key, compiler, log, restore=False, early=early) as compilation:
-            if not samples_first:
-                eager = eager_sample(workload, log)
-            package = compilation.finish()
-    del compilation, compiler, early  # they hold the captured calls and some unquantised weights
-    is_trained = build_key.weights == "real"
-    return package, compared_samples(workload, eager, package, config.gate.quality, folder, log, is_trained)
+        build = ResumableBuild(request, environment, workload, progress, log)
+        if not (package := build.earlier_package()):
+            build.keep(package := _verified(request, workload, compiler, build, log))
+    del compiler  # it holds the captured calls
+    eager, is_trained = build.eager_sample(), build_key.weights == "real"
+    samples = compared_samples(workload, eager, package, config.gate.quality, folder, log, is_trained)
+    build.finish()
+    return package, samples
+
+
+def _verified(
+    request: BuildRequest, workload: SampledWorkload, compiler: Compiler, build: ResumableBuild, log: Log
+) -> VerifiedPackage:
+    """Eager's sample is made before the model is quantised, and if possible while graphs build."""
+    config, early = _for_the_format(request.source.config, request.build_key, log), None
+    if config.quantize or compiler.generator.pool:
+        early = None if build.has_eager_sample else submit_early(workload, config, compiler, log)
+        build.eager_sample()
+    with compiling(
+        workload, config, request.build_key, compiler, log, restore=False, early=early
+    ) as compiled:
+        build.eager_sample()
+        return compiled.finish()
 
 
 def _for_the_format(config: Config, build_key: BuildKey, log: Log) -> Config:

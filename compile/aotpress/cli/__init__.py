@@ -65,7 +65,9 @@ def list_configs(names: Names = None, to: To = None, as_json: AsJson = False) ->
 @app.command()
 def build(
     names: Names = None,
-    everything: Annotated[bool, typer.Option("--all", help="Build every shipped config.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Build every shipped config but the tuned ones.")
+    ] = False,
     to: To = None,
     force: Force = False,
     max_autotune: MaxAutotune = False,
@@ -78,6 +80,7 @@ def build(
     if bool(names) == everything:
         raise ConfigError("Name the configs to build, or pass --all. `aotpress list` shows them.")
     configs = read_configs(names or shipped(), random_weights)
+    configs = [each for each in configs if names or not each.tuning.enabled]  # a search is asked for by name
     register_gpu_functions()
     with redirect_stdout(sys.stderr):  # libraries print
         results = list(
@@ -92,7 +95,9 @@ def build(
             )
         )
     rows = list(map(result_row, results))
-    print_rows(rows, ("name", "status", "maxdiff", "speedup", "coverage", "location"), as_json)
+    print_rows(
+        rows, ("name", "status", "maxdiff", "speedup", "request_speedup", "coverage", "location"), as_json
+    )
     raise typer.Exit(any(result.error for result in results))
 
 

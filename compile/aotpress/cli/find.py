@@ -11,6 +11,8 @@ from ..store.search import Found, find
 from .options import AsJson
 from .output import print_rows, say, show
 
+_COLUMNS = ("owner", "name", "variant", "precision", "speedup", "request_speedup", "weights")
+
 
 def find_packages(
     model: Annotated[str, typer.Argument(metavar="OWNER/MODEL", help="A model on the Hub, or a link to it.")],
@@ -22,9 +24,7 @@ def find_packages(
     if as_json:
         print(json.dumps([row | {"line": each.line} for each in found for row in _rows(each)], indent=2))
     for each in () if as_json else found:
-        print_rows(
-            _rows(each), ("owner", "name", "variant", "precision", "speedup", "weights"), as_json=False
-        )
+        print_rows(_rows(each), _COLUMNS, as_json=False)
         print(each.line, end="\n\n")
     if not found:
         say(f"No public store has a package for {repo.id}. To build one, run: aotpress init {repo.id}")
@@ -42,6 +42,7 @@ def _rows(found: Found) -> list[dict[str, Any]]:
             "variant": each.environment.variant,
             "precision": (each.label or each.config.get("dtype", "bfloat16")) + each.caveat,
             "speedup": each.speedup,
+            "request_speedup": each.request_speedup,
             "weights": each.weights,
         }
         for each in found.variants

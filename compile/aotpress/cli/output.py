@@ -32,6 +32,7 @@ def result_row(result: Result | Outcome) -> dict[str, Any]:
         "location": result.location,
         "maxdiff": result.manifest and result.manifest.maxdiff,
         "speedup": result.manifest and result.manifest.speedup,
+        "request_speedup": result.manifest and result.manifest.request_speedup,
         "coverage": result.manifest and result.manifest.coverage,
     }
 

@@ -129,6 +129,11 @@ class VerifiedPackage(Package):
         """The speed-up of the targets, without the auxiliary modules."""
         return speedup([graph for graph in self.graphs if not graph.auxiliary])
 
+    @property
+    def request_speedup(self) -> float | None:
+        """That of a whole request, with what a tuned plan skips. Only a search measures it."""
+        return self.tuning.chosen.speedup if self.tuning and self.tuning.chosen else None
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def slower_than_eager(self) -> bool:

@@ -182,10 +182,16 @@ def _row(built: Manifest) -> str:
         _plain(built.environment.hardware),
         built.weights,
         f"{built.maxdiff:.1e}",
-        f"{built.speedup:.2f}x" if built.speedup else "-",
+        _speedup(built),
         f"{built.created:%Y-%m-%d}",
     )
     return f"| {' | '.join(cells)} |"
+
+
+def _speedup(built: Manifest) -> str:
+    if built.request_speedup:
+        return f"{built.request_speedup:.2f}x a request"
+    return f"{built.speedup:.2f}x" if built.speedup else "-"
 
 
 def _plain(text: str) -> str:

@@ -29,7 +29,9 @@ START_SECONDS = 10
 _LEAST_SHARE = 2 / 3
 """The share that a build needs of a stated time, since that has room for a slower card."""
 _LONGEST_SHARE = 0.8
-"""As in the logs of FLUX, where it is the decoder, and of Wan, where it is the gate with the samples."""
+"""As in the log of FLUX, where the longest part is the decoder's graph."""
+_LONGEST_SECONDS, _LONGEST_SLOPE = 35, 0.5
+"""For longer builds, the line from there to the log of Wan, where it is the gate with its captures."""
 _AUTOTUNE_FACTOR = 4
 _SEARCH_FACTOR = 4
 """A search builds up to four precisions, which share graphs, and makes some dozens of samples."""
@@ -44,10 +46,11 @@ class Estimate:
     """Without the margin."""
     part: int | None = None
     """For a build that has many parts, the longest."""
+    is_autotuned: bool = False
 
     @classmethod
-    def stated(cls, size: str, seconds: int) -> Estimate:
-        return cls(size, seconds, math.ceil(_LEAST_SHARE * seconds))
+    def stated(cls, size: str, seconds: int, is_autotuned: bool = False) -> Estimate:
+        return cls(size, seconds, math.ceil(_LEAST_SHARE * seconds), is_autotuned=is_autotuned)
 
     def quota(self, seconds: int | None = None) -> int:
         """How much must be left for ZeroGPU to grant that time."""
@@ -55,8 +58,11 @@ class Estimate:
 
     @property
     def longest_part(self) -> int:
-        """What one call has to fit: a graph, or the gate with the samples."""
-        return min(self.part or START_SECONDS + int(_LONGEST_SHARE * self.least), self.least)
+        """What one call has to fit: a graph, a sample, or the gate."""
+        longest = _LONGEST_SHARE * self.least
+        if not self.is_autotuned:  # with that, a graph takes most of any build
+            longest = min(longest, _LONGEST_SECONDS + _LONGEST_SLOPE * self.least)
+        return min(self.part or START_SECONDS + int(longest), self.least)
 
     def seconds_for(self, quota: float) -> int:
         return int(quota / _QUOTA_FACTORS[self.size])
@@ -64,7 +70,7 @@ class Estimate:
     def within(self, account: Account) -> Estimate:
         """With no more time than this account can get."""
         most = self.seconds_for(CAPS[account])
-        return Estimate(self.size, min(self.seconds, most), min(self.least, most), self.part)
+        return replace(self, seconds=min(self.seconds, most), least=min(self.least, most))
 
 
 def estimate(config: Config, build_key: BuildKey, earlier: Iterable[Manifest] = ()) -> Estimate:
@@ -79,12 +85,11 @@ def estimate(config: Config, build_key: BuildKey, earlier: Iterable[Manifest] = 
     ]
     last = max(alike, key=lambda each: (each.max_autotune, each.created), default=None)
     factor = _AUTOTUNE_FACTOR if build_key.max_autotune and not (last and last.max_autotune) else 1
-    stated = Estimate.stated(size, factor * config.gpu.seconds)
+    stated = Estimate.stated(size, factor * config.gpu.seconds, build_key.max_autotune)
     part = stated.longest_part if config.tuning.enabled else None
     if not (last and last.gpu_seconds):
-        is_searched = config.tuning.enabled and not config.tuning.is_fixed
-        return replace(
-            Estimate.stated(size, stated.seconds * (_SEARCH_FACTOR if is_searched else 1)), part=part
-        )
+        if config.tuning.enabled and not config.tuning.is_fixed:
+            stated = Estimate.stated(size, _SEARCH_FACTOR * stated.seconds)
+        return replace(stated, part=part)
     least = factor * (START_SECONDS + last.gpu_seconds)
-    return Estimate(size, math.ceil(_MARGIN * least), math.ceil(least), part)
+    return Estimate(size, math.ceil(_MARGIN * least), math.ceil(least), part, build_key.max_autotune)

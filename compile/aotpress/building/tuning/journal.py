@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import shutil
 from contextlib import suppress
-from datetime import datetime, timezone
 from pathlib import Path
 
-from pydantic import AwareDatetime, BaseModel, Field
+from pydantic import BaseModel, Field
 
 from ...errors import StoreError
 from ...format.record import Name
 from ...store.graphs import GraphCache
-from .folder import SHARED
+from ..resume.folder import SHARED
+from ..resume.results import Owner
 from .plans import GraphTimes
 from .search import Score, Split
 from .survey import Survey
@@ -28,9 +27,7 @@ class Entry(BaseModel):
 
 
 class Journal(BaseModel):
-    subject: str
-    """A digest of all that the measurements depend on."""
-    created: AwareDatetime = Field(default_factory=lambda: datetime.now(timezone.utc))
+    owner: Owner
     steps: int = 0
     eager_seconds: dict[str, float] = Field(default_factory=dict)
     """By seed."""
@@ -43,20 +40,18 @@ class Journal(BaseModel):
     """By the digest of a plan."""
 
     @classmethod
-    def open(cls, folder: Path, subject: str, cache: GraphCache, name: str, variant: str) -> Journal:
-        """That of this disk, or of the store, or else a new one in an emptied folder."""
-        folder.mkdir(parents=True, exist_ok=True)
+    def open(cls, folder: Path, owner: Owner, cache: GraphCache, name: str, variant: str) -> Journal:
+        """That of this disk, or of the store, or else a new one."""
         with suppress(StoreError, OSError, ValueError):
             if not (folder / _FILE).exists():
                 cache.download_files(SHARED, name, variant, folder)
             found = cls.model_validate_json((folder / _FILE).read_bytes())
             pictures = filter(None, (found.eager_picture, *(each.picture for each in found.trials.values())))
-            is_current = found.subject == subject and not (cache.since and found.created < cache.since)
-            if is_current and all((folder / each).exists() for each in pictures):
+            if owner.may_use(found.owner, cache.since) and all((folder / each).exists() for each in pictures):
                 return found
-        shutil.rmtree(folder)
-        folder.mkdir()
-        return cls(subject=subject)
+        for each in folder.glob(f"{SHARED}*"):
+            each.unlink()
+        return cls(owner=owner)
 
     def save(self, folder: Path) -> None:
         (draft := folder / "journal.new").write_text(self.model_dump_json(), encoding="utf-8")

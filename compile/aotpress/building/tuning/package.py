@@ -14,9 +14,9 @@ from ...precision.plan import PrecisionPlan
 from ...store import plot
 from ..request import BuildRequest
 from ..samples import compared_samples
+from .cases import EXAMPLE
 from .plans import precisions
 from .precisions import key_of
-from .references import EXAMPLE
 from .search import fastest_plan
 from .tuner import Tuner, precision_of
 
@@ -51,8 +51,8 @@ def tuned_package(
         required = None  # the search has held it to the bound
 
     package = tuner.package(plan).model_copy(update={"tuning": tuning})
-    tuner.precisions.copy(precision_of(plan), folder)
-    workload, eager = tuner.precisions.workload(plan), tuner.references[EXAMPLE]
+    tuner.results.copy_package(key_of(precision_of(plan)), folder)
+    workload, eager = tuner.precisions.workload(plan), tuner.results.sample(EXAMPLE.seed)
     samples = compared_samples(workload, eager, package, required, folder, log, is_trained)
     for picture in tuning.pictures:
         shutil.copy(tuner.folder / picture, folder / "samples")
@@ -60,7 +60,7 @@ def tuned_package(
         (folder / plot.FILE).write_text(plot.speed_against_quality(tuning), encoding="utf-8")
     if not is_trained:
         log.warning("random weights say nothing about quality, so the package is marked untuned")
-    shutil.rmtree(tuner.folder)
+    tuner.results.remove()
     return package, samples
 
 

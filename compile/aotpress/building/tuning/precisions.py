@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import gc
-import math
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,13 +11,12 @@ import torch
 from ...compiler.graphs.progress import Interrupted, ProgressTracker
 from ...environment import Environment
 from ...events import Log
-from ...format.manifest import VerifiedPackage, digest, sha256
+from ...format.manifest import VerifiedPackage, digest
 from ...precision.plan import PrecisionPlan
 from ...sources.base import SampledWorkload
 from ..package import compiling, open_compiler
 from ..request import BuildRequest
-
-_FILE = "package.json"
+from ..resume.results import Owner, Results
 
 
 def key_of(plan: PrecisionPlan) -> str:
@@ -30,23 +27,21 @@ class Precisions:
     """Quantising frees the model's own weights. So for another precision it is loaded again."""
 
     def __init__(
-        self,
-        request: BuildRequest,
-        environment: Environment,
-        folder: Path,
-        progress: ProgressTracker,
-        log: Log,
+        self, request: BuildRequest, environment: Environment, progress: ProgressTracker, log: Log
     ) -> None:
-        self._request, self._environment, self._folder = request, environment, folder
+        self._request, self._environment = request, environment
         self._progress, self._log = progress, log
         self._workload: SampledWorkload | None = None
         self._rules: dict[str, str] = {}
+        self._packages: dict[str, VerifiedPackage] = {}
+        self.owner = Owner.of(request, environment, self.workload().model)
+        self.results = Results(request, self.owner)
 
     def workload(self, precision: PrecisionPlan | None = None) -> SampledWorkload:
         """Unquantised or as `precision` quantises it, which the caller may then do. Keep no reference."""
         rules = precision.quantization if precision else {}
         if self._rules and self._rules != rules:
-            if math.isfinite(self._request.call.seconds):
+            if self._request.call.is_limited:
                 raise Interrupted  # ZeroGPU's next worker inherits the weights, and need not read them
             self._workload = None
             gc.collect()
@@ -59,12 +54,12 @@ class Precisions:
 
     def package(self, precision: PrecisionPlan) -> tuple[VerifiedPackage, Path]:
         """With the folder of its files. It has passed the gate, in this GPU call or an earlier one."""
-        folder = self._folder / key_of(precision)
-        with suppress(OSError, ValueError):
-            found = VerifiedPackage.model_validate_json((folder / _FILE).read_bytes())
-            if all(sha256(folder / file) == each for file, each in found.binaries.items()):
-                return found, folder
-        request, log = self._request, self._log
+        if (key := key_of(precision)) not in self._packages:
+            self._packages[key] = self.results.package(key) or self._build(precision, key)
+        return self._packages[key], self.results.folder / key
+
+    def _build(self, precision: PrecisionPlan, key: str) -> VerifiedPackage:
+        request, log, folder = self._request, self._log, self.results.folder / key
         workload, config = self.workload(precision), request.source.config.with_plan(precision)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
@@ -76,11 +71,6 @@ class Precisions:
             compiling(workload, config, request.build_key, compiler, log, restore=False) as compilation,
         ):
             package = compilation.finish()
-        (folder / _FILE).write_text(package.model_dump_json(), encoding="utf-8")
+        self.results.keep_package(key, package)
         self._progress.add_measurement()
-        return package, folder
-
-    def copy(self, precision: PrecisionPlan, destination: Path) -> None:
-        shutil.copytree(
-            self.package(precision)[1], destination, ignore=shutil.ignore_patterns(_FILE), dirs_exist_ok=True
-        )
+        return package

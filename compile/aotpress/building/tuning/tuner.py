@@ -17,24 +17,24 @@ from ...core.timing import timed
 from ...environment import Environment
 from ...errors import ConfigError, GateError
 from ...events import Log
-from ...format.manifest import VerifiedPackage, digest
+from ...format.manifest import VerifiedPackage
 from ...format.tuning import Quality
 from ...precision.apply import quantize
 from ...precision.plan import PrecisionPlan
 from ...precision.schedule import Schedule, TunedOn
 from ...serving.lossy.identity import weights_digest
+from ...serving.lossy.plan import plan_of
 from ...serving.lossy.steps import DenoiserCall
 from ...sources.base import SampledWorkload
 from ...sources.samples import NotFiniteError, Sample
-from ...version import __version__
 from ..checks.tuning import unavailable
 from ..request import BuildRequest
+from ..resume.folder import SHARED
 from ..samples import eager_sample, require_measurable
 from . import plans
-from .folder import SHARED, search_folder
+from .cases import Case, cases
 from .journal import Entry, Journal
 from .precisions import Precisions, key_of
-from .references import Case, References, cases
 from .search import Score, Split
 from .survey import Survey, survey, watching
 from .trajectory import Trajectory, trajectory
@@ -50,16 +50,16 @@ class Tuner:
         self, request: BuildRequest, environment: Environment, progress: ProgressTracker, log: Log
     ) -> None:
         self.config = request.source.config.fitted_to(environment)
-        self.folder = search_folder(request.build_key)
-        self.precisions = Precisions(request, environment, self.folder, progress, log)
-        self.references, self.cases = References(self.folder), cases(self.config.tuning)
+        self.precisions = Precisions(request, environment, progress, log)
+        self.results, self.cases = self.precisions.results, cases(self.config.tuning)
+        self.folder = self.results.folder
         self._environment, self._progress, self._log = environment, progress, log
         model = self.precisions.workload().model
         self._denoisers = tuple(denoisers(model))
         self._weights = weights_digest(model, self._denoisers)
-        name, variant = self.config.name, environment.variant
-        subject = [request.build_key.model_dump(), variant, request.source.commit, self._weights, __version__]
-        self.journal = Journal.open(self.folder, digest(subject), request.cache, name, variant)
+        self.journal = Journal.open(
+            self.folder, self.precisions.owner, request.cache, self.config.name, environment.variant
+        )
 
     def survey(self) -> Survey:
         if self.journal.survey is None:
@@ -80,7 +80,9 @@ class Tuner:
             self.journal.steps = call.steps
             return call.run()
 
-        for case in (each for each in some if each not in self.references):
+        for case in some:
+            if self.results.has_sample(case.seed) and str(case.seed) in self.journal.eager_seconds:
+                continue
             workload = self.precisions.workload()
             with self._measuring(None), watching(workload.model, count):
                 sample, seconds = timed(partial(eager_sample, workload, self._log, *case))
@@ -92,7 +94,7 @@ class Tuner:
                 self.journal.eager_seconds[str(case.seed)] = seconds
                 if case == self.cases["searched"][0]:
                     self.journal.eager_picture = sample.save(self.folder, f"{SHARED}eager")
-            self.references[case] = sample
+            self.results.keep_sample(case.seed, sample)
 
     def trajectory(self) -> Trajectory:
         if self.journal.trajectory is None and (options := self.options()):
@@ -145,17 +147,19 @@ class Tuner:
 
     def _try(self, plan: PrecisionPlan, package: VerifiedPackage, entry: Entry, some: list[Case]) -> Score:
         workload, (_, folder) = self.precisions.workload(plan), self.precisions.package(precision_of(plan))
-        with loaded(workload.model, package, folder, strict=False) as report:
+        with loaded(workload.model, package, folder, strict=False):
             samples, times = map(list, zip(*(_timed_sample(workload, each) for each in some), strict=True))
             while len(times) < _TIMINGS and sum(times) < _ENOUGH_SECONDS:
                 times.append(_timed_sample(workload, some[0])[1])
+            if (installed := plan_of(workload.model)) and installed.refusal:
+                raise GateError(
+                    f"The plan could not be tried, and nothing was published. {installed.refusal}"
+                )
         if not entry.picture:
-            shown = samples[0] or Sample([Image.new("RGB", self.references[some[0]].frames[0].size)])
+            shown = samples[0] or Sample([Image.new("RGB", self.results.sample(some[0].seed).frames[0].size)])
             entry.picture = shown.save(self.folder, f"{SHARED}{len(self.journal.trials) + 1}")
-        for reason in (each for each in report.reasons if each.startswith(f"{package.name} skips no")):
-            raise GateError(f"The plan could not be tried, and nothing was published. {reason}")
         qualities = (
-            self.references[case].quality(sample) if sample else _NOT_FINITE
+            self.results.sample(case.seed).quality(sample) if sample else _NOT_FINITE
             for case, sample in zip(some, samples, strict=True)
         )
         return Score(quality=Quality.worst(qualities), seconds=min(times))

@@ -18,7 +18,7 @@ from ...errors import BuildError, GpuRefusedError, StoreError, TooLongError
 from ...events import Log
 from ..checks.estimate import CAPS, START_SECONDS
 from ..request import BuildOutcome, BuildRequest, GpuCall
-from ..tuning.folder import SHARED, search_folder
+from ..resume.folder import SHARED, folder_of
 from .parent import call, call_on_zerogpu
 
 
@@ -36,7 +36,7 @@ def run_in_worker(request: BuildRequest, log: Log) -> BuildOutcome:
 
 
 class _Calls:
-    """Each call starts from the loaded model, and finds the graphs of those before it in the cache."""
+    """Each call starts from the loaded model, and finds the graphs and the results of those before it."""
 
     def __init__(self, request: BuildRequest, log: Log) -> None:
         self._request = request
@@ -45,7 +45,9 @@ class _Calls:
         self._least = request.time.longest_part
         """It rises above a call that has achieved nothing."""
         self._progress = Progress()
-        self._uploaded: set[str] = set()
+        self._uploaded_graphs: set[str] = set()
+        self._uploaded_files: set[tuple[Path, int]] = set()
+        """With the time at which each was written."""
         self._held = 0.0
 
     def run(self) -> BuildOutcome:
@@ -73,12 +75,8 @@ class _Calls:
         request, limit = self._request, seconds - START_SECONDS
         shutil.rmtree(request.folder)
         request.folder.mkdir()
-        # A quantised model's eager sample comes before all else, and only the last call has a use for it.
-        is_not_the_last = seconds < request.time.least and self._progress.left != ()
-        config = request.source.config
-        compiles_only = bool(config.quantize) and is_not_the_last and not config.tuning.enabled
         with TemporaryDirectory(prefix=scratch_prefix(os.getpid())) as scratch:
-            part = GpuCall(limit, file := Path(scratch, "progress.json"), compiles_only, self._held)
+            part = GpuCall(limit, file := Path(scratch, "progress.json"), self._held)
             task = partial(_unless_interrupted, replace(request, call=part))
             try:
                 outcome, held = call_on_zerogpu(task, request.time.size, seconds, self._log, limit)
@@ -88,26 +86,26 @@ class _Calls:
                 return outcome
             progress = Progress.read(file)
         self._held += held
-        self._go_on_from(progress, seconds, compiles_only)
+        self._go_on_from(progress, seconds)
         return None
 
-    def _go_on_from(self, progress: Progress, seconds: int, compiles_only: bool) -> None:
+    def _go_on_from(self, progress: Progress, seconds: int) -> None:
         request, before = self._request, self._progress
         # A key that differs from call to call would have its graph compiled for ever.
-        has_advanced = progress.measured or (progress.compiled and len(progress.graphs) > len(before.graphs))
+        has_advanced = progress.measured or (progress.new and progress.parts > before.parts)
         if progress.measured:  # the next precision has other graphs
             self._progress = Progress(measured=progress.measured)
-        elif progress.left is not None and len(progress.graphs) >= len(before.graphs):
+        elif progress.parts > before.parts or (before.left is None and not before.has_passed):
             self._progress = progress
         self._log.info(f"the GPU call has ended, and the build is not finished. {self._progress}")
         try:
-            new = progress.graphs.keys() - self._uploaded
+            new = progress.graphs.keys() - self._uploaded_graphs
             request.cache.upload(new, request.build_key.name, expected().variant)
-            self._uploaded |= new
+            self._uploaded_graphs |= new
             self._upload_the_search()
         except (StoreError, OSError) as error:
             self._log.warning(f"a restart will lose the graphs that are compiled. {error}")
-        if has_advanced or (compiles_only and self._progress.left == ()):
+        if has_advanced:
             return
         self._least = seconds + 1
         if self._least > self._most:
@@ -118,15 +116,11 @@ class _Calls:
 
     def _upload_the_search(self) -> None:
         request = self._request
-        files = {
-            f"{each} {each.stat().st_mtime_ns}": each
-            for each in search_folder(request.build_key).glob(f"{SHARED}*")
-        }
-        new = {
-            each.name: each.read_bytes() for version, each in files.items() if version not in self._uploaded
-        }
-        request.cache.upload_files(new, request.build_key.name, expected().variant)
-        self._uploaded.update(files)
+        files = folder_of(request.build_key).glob(f"{SHARED}*")
+        new = {(each, each.stat().st_mtime_ns) for each in files} - self._uploaded_files
+        contents = {each.name: each.read_bytes() for each, _ in new}
+        request.cache.upload_files(contents, request.build_key.name, expected().variant)
+        self._uploaded_files |= new
 
 
 def _unless_interrupted(request: BuildRequest, log: Log) -> tuple[BuildOutcome | None, float]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
+from typing import Literal
 
 from ...format.record import Record
 
@@ -19,8 +20,11 @@ class Interrupted(BaseException):
 class Progress(Record):
     graphs: dict[str, str] = {}  # noqa: RUF012  pydantic copies it.
     """The names of those that are in the cache, by their keys."""
-    compiled: int = 0
-    """How many of them this GPU call has compiled."""
+    has_eager_sample: bool = False
+    has_passed: bool = False
+    """Whether the graphs have passed the gate."""
+    new: int = 0
+    """How many of these parts this GPU call has made."""
     left: tuple[str, ...] | None = None
     """The classes of the modules that still need graphs. None before they are known."""
     measured: int = 0
@@ -30,21 +34,25 @@ class Progress(Record):
     def read(cls, file: Path) -> Progress:
         return cls.model_validate_json(file.read_bytes()) if file.exists() else cls()
 
+    @property
+    def parts(self) -> int:
+        return len(self.graphs) + self.has_eager_sample + self.has_passed
+
     def __str__(self) -> str:
         if self.measured:
             return f"The search for a plan has made {self.measured} more measurements, and goes on from them."
+        if self.has_passed:
+            return "The graphs have passed the gate. Left: the AOTI sample."
         left = ("the graphs",) if self.left is None else self.left
         done = ", ".join(self.graphs.values()) or "nothing"
-        return f"Compiled so far: {done}. Left: {', '.join((*left, 'the gate'))} and the samples."
+        samples = "AOTI sample" if self.has_eager_sample else "samples"
+        return f"Compiled so far: {done}. Left: {', '.join((*left, 'the gate'))} and the {samples}."
 
 
 class ProgressTracker:
     """It keeps a `Progress` in `file`, where the parent finds it however the worker has ended."""
 
-    def __init__(
-        self, seconds: float = math.inf, file: Path | None = None, compiles_only: bool = False
-    ) -> None:
-        self.compiles_only = compiles_only
+    def __init__(self, seconds: float = math.inf, file: Path | None = None) -> None:
         self._deadline = monotonic() + seconds
         self._longest = -math.inf
         self._file = file
@@ -69,7 +77,11 @@ class ProgressTracker:
     def add(self, key: str, name: str, is_new: bool) -> None:
         with self._lock:
             before = self._progress
-            self._update(graphs=before.graphs | {key: name}, compiled=before.compiled + is_new)
+            self._update(graphs=before.graphs | {key: name}, new=before.new + is_new)
+
+    def reach(self, part: Literal["has_eager_sample", "has_passed"], is_new: bool) -> None:
+        with self._lock:
+            self._update(**{part: True}, new=self._progress.new + is_new)
 
     def add_measurement(self) -> None:
         with self._lock:

@@ -39,6 +39,8 @@ class TunedPlan:
         self._model, self._name, self._tuned_on, self._report = model, package.name, tuned_on, report
         self._weights = set(tuned_on.weights)
         self._patched = set[str]()
+        self.refusal: str | None = None
+        """Why it has last skipped less than its schedule says."""
         self._misfit = self.misfit()
 
     def install(self) -> None:
@@ -73,7 +75,8 @@ class TunedPlan:
     def turn_down(
         self, error: GuardError, what: str = "work, and its bound on quality does not hold"
     ) -> None:
-        self._report.turn_down(f"{self._name} skips no {what}: {error}")
+        self.refusal = f"{self._name} skips no {what}: {error}"
+        self._report.turn_down(self.refusal)
 
     @contextmanager
     def __call__(self) -> Iterator[Around | None]:

@@ -1,16 +1,12 @@
-"""The prompts and seeds that plans are judged on, and eager's samples for them."""
+"""The prompts and seeds that plans are judged on."""
 
 from __future__ import annotations
 
 from itertools import cycle, islice
-from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
-
 from ...config.schema import Search
-from ...sources.samples import SEED, Sample
+from ...sources.samples import SEED
 from .search import Split
 
 _PROMPTS = (
@@ -38,24 +34,3 @@ def cases(settings: Search) -> dict[Split, list[Case]]:
         list(map(Case, seeds[half::2], islice(cycle(prompts[half::2]), settings.samples))) for half in (0, 1)
     )
     return {"searched": searched, "held_out": [*held_out, EXAMPLE]}
-
-
-class References:
-    """They stay on this disk, since a video's is large, and a seed makes it again."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def __contains__(self, case: Case) -> bool:
-        return self._file(case).exists()
-
-    def __getitem__(self, case: Case) -> Sample:
-        with np.load(self._file(case)) as stored:
-            return Sample(list(map(Image.fromarray, stored["frames"])), int(stored["fps"]))
-
-    def __setitem__(self, case: Case, sample: Sample) -> None:
-        np.savez(draft := self._folder / "draft.npz", frames=np.stack(sample.frames), fps=sample.fps)  # type: ignore[arg-type]
-        draft.replace(self._file(case))
-
-    def _file(self, case: Case) -> Path:
-        return self._folder / f"eager-{case.seed}.npz"

@@ -1,0 +1,1 @@
+"""What a GPU call leaves for the next one, beside the graphs in their cache."""
