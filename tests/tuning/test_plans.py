@@ -99,7 +99,8 @@ class Model:
     """Each cached step saves a tenth of the time, and adds to the precision's squared error."""
 
     def __init__(self, errors, per_step=1e-4, held_out=1):
-        self.errors, self.per_step, self.held_out, self.tried = errors, per_step, held_out, set()
+        self.errors = {"8bit": errors.get("sparse")} | errors
+        self.per_step, self.held_out, self.tried = per_step, held_out, set()
 
     def plans(self, precision):
         return [precision.model_copy(update={"lossy": Schedule(cached=tuple(range(n)))}) for n in range(9)]
@@ -138,6 +139,23 @@ def test_a_plan_that_skips_more_and_measures_slower_is_not_chosen():
             )
 
     assert len(fastest_plan(HostBound({"full": 1e-9}), [PrecisionPlan()], Quality(psnr=30)).lossy.cached) == 5
+
+
+@pytest.mark.parametrize(
+    ("shares", "dense_error", "wanted"),
+    [({}, 0.45e-3, "8bit"), ({}, 0.6e-3, "sparse"), ({"block": (0.5,)}, 0.45e-3, "sparse")],
+)
+def test_a_plan_that_skips_no_tile_gets_dense_graphs(shares, dense_error, wanted):
+    class DenseIsFaster(Model):
+        def plans(self, precision):
+            return [precision.model_copy(update={"lossy": Schedule(cached=(1, 2, 3, 4, 5), shares=shares)})]
+
+        def score(self, plan, split):
+            return super().score(plan, split).model_copy(update={"seconds": 1 + (plan.attention == "sparse")})
+
+    model = DenseIsFaster({"sparse": 0.45e-3, "8bit": dense_error})
+    plan = fastest_plan(model, [PrecisionPlan(attention="sparse")], Quality(psnr=30))
+    assert (plan.attention, len(plan.lossy.cached)) == (wanted, 5)
 
 
 def test_either_bound_can_refuse_a_plan():

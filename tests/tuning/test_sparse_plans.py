@@ -105,7 +105,7 @@ def test_the_share_is_an_input_of_the_graph_and_a_precision_that_misses_is_given
         manifest = build("gate.psnr = 70").manifest
     assert not manifest.quantization
     assert [each.label for each in manifest.tuning.trials if "int8" in each.label] == [
-        "int8 + blended attention"
+        "int8 + blended attention, 100% of the tiles"
     ]
 
     def in_limited_calls(request, log):

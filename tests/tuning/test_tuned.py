@@ -242,7 +242,9 @@ def test_the_page_plots_the_plans_and_shows_each_ones_picture(built, visit, tmp_
     shutil.copytree(store, tmp_path / "packages")
     with app(tmp_path) as server:
         tab(page := visit(server.url), "Catalogue")
-        expect(page.locator(".package > summary .precision b").first).to_have_text(f"{manifest.request_speedup:.2f}x")
+        expect(page.locator(".package > summary .precision b").first).to_have_text(
+            f"{manifest.request_speedup:.2f}x"
+        )
         page.locator(".package > summary").first.click()
         expect(page.get_by_text("This package is untuned")).to_be_visible()
         expect(page.locator(".trials svg circle > title")).to_have_count(len(manifest.tuning.trials))

@@ -17,7 +17,7 @@ from ..samples import compared_samples
 from .cases import EXAMPLE
 from .plans import precisions
 from .precisions import key_of
-from .search import fastest_plan
+from .search import fastest_plan, without_sparsity
 from .tuner import Tuner, precision_of
 
 DEFAULT_BOUND = Quality(psnr=26, ssim=0.85)
@@ -33,9 +33,7 @@ def tuned_package(
     for option, why in tuner.survey().without.items():
         if config.tuning.allows(option):
             log.info(f"there is no {option} in the search: {why}")
-    fastest = config.plan
-    if fastest.attention == "sparse" and "sparsity" not in options:  # its graphs need not choose tiles
-        fastest = fastest.model_copy(update={"attention": "8bit"})
+    fastest = config.plan if "sparsity" in options else without_sparsity(config.plan)
 
     if config.tuning.is_fixed:
         tuner.make_references([EXAMPLE])

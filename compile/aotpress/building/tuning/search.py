@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 from ...format.record import Record
 from ...format.tuning import Quality
@@ -38,7 +38,22 @@ def fastest_plan(trials: Trials, precisions: Sequence[PrecisionPlan], bound: Qua
             passed.append(found)
             if used <= _ROOM or len(plans) == 1:
                 break
-    return min(passed, key=lambda each: trials.score(each, "searched").seconds, default=None)
+
+    def seconds(plan: PrecisionPlan) -> float:
+        return trials.score(plan, "searched").seconds
+
+    best = min(passed, key=seconds, default=None)
+    if best and best.attention == "sparse" and not best.lossy.shares:
+        dense = without_sparsity(best)
+        is_met = (trials.score(dense, split).quality.used_of(bound) <= 1 for split in get_args(Split))
+        if seconds(dense) < seconds(best) and all(is_met):
+            return dense
+    return best
+
+
+def without_sparsity(plan: PrecisionPlan) -> PrecisionPlan:
+    """Graphs that can be sparse are slower, also where they visit every tile."""
+    return plan.model_copy(update={"attention": "8bit"}) if plan.attention == "sparse" else plan
 
 
 def _fastest_of(trials: Trials, plans: Sequence[PrecisionPlan], bound: Quality) -> PrecisionPlan | None:

@@ -168,7 +168,7 @@ class Tuner:
         schedule, spared = plan.lossy, len(plan.quantization.keys() - self.config.quantize.keys())
         parts = [*filter(None, [precision_of(plan).label])]
         parts += [f"{spared} of its blocks unquantised"] * bool(spared)
-        parts += [f"{schedule.mean_share:.0%} of the tiles"] * bool(schedule.shares)
+        parts += [f"{schedule.mean_share:.0%} of the tiles"] * (plan.attention == "sparse")
         parts += [f"{len(schedule.cached)} of {schedule.steps} steps cached"] * bool(schedule.cached)
         return ", ".join(parts) or "the exact plan"
 
