@@ -143,12 +143,13 @@ def test_a_plan_that_skips_more_and_measures_slower_is_not_chosen():
 
 @pytest.mark.parametrize(
     ("shares", "dense_error", "wanted"),
-    [({}, 0.45e-3, "8bit"), ({}, 0.6e-3, "sparse"), ({"block": (0.5,)}, 0.45e-3, "sparse")],
+    [({}, 0.45e-3, "8bit"), ({}, 0.6e-3, "sparse"), ({"block": (0.5,) * 6}, 0.45e-3, "sparse")],
 )
 def test_a_plan_that_skips_no_tile_gets_dense_graphs(shares, dense_error, wanted):
     class DenseIsFaster(Model):
         def plans(self, precision):
-            return [precision.model_copy(update={"lossy": Schedule(cached=(1, 2, 3, 4, 5), shares=shares)})]
+            schedule = Schedule(steps=6, cached=(1, 2, 3, 4, 5), shares=shares)
+            return [precision.model_copy(update={"lossy": schedule})]
 
         def score(self, plan, split):
             return super().score(plan, split).model_copy(update={"seconds": 1 + (plan.attention == "sparse")})
