@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
@@ -74,18 +75,22 @@ REQUESTS = {CONFIG: flux_request, "ddpm-cifar10": ddpm_request}
 
 
 def estimates(config: Path | str, store: Path) -> dict[str, object]:
-    """Five requests are measured, and then twenty others are estimated."""
+    """Five requests are measured, and then twenty others are estimated.
+
+    One short request runs after each, to show how far the host's own speed changes meanwhile.
+    """
     pipe, draw = aotpress.from_config(config), random.Random(31)
     report, load = timed(lambda: aotpress.load(pipe, store))
-    unmeasured, rows = type(pipe).__call__, []
+    unmeasured, rows, host = type(pipe).__call__, [], []
+    fixed = partial(unmeasured, pipe, **REQUESTS[config](random.Random(0)) | {"num_inference_steps": 3})
     for index in range(25):
         call = REQUESTS[config](draw)
         (found, asking), before = timed(lambda call=call: aotpress.estimate(pipe, **call)), report.eager_calls
         run = type(pipe).__call__ if index < 5 else unmeasured
         _, seconds = timed(lambda run=run, call=call: run(pipe, **call))
-        rows.append(
-            (found.compiled == (report.eager_calls == before), asking, abs(found.seconds / seconds - 1))
-        )
+        is_right = found.compiled == (report.eager_calls == before)
+        rows.append((is_right, asking, abs(found.seconds / seconds - 1)))
+        host.append(min(timed(fixed)[1] for _ in range(2)))
     right, asked, errors = zip(*rows[5:], strict=True)
     return {
         "load": round(load, 2),
@@ -93,6 +98,7 @@ def estimates(config: Path | str, store: Path) -> dict[str, object]:
         "right about compiled": sum(right),
         "within 25% of the seconds": sum(each <= 0.25 for each in errors),
         "error, median and largest": (round(statistics.median(errors), 2), round(max(errors), 2)),
+        "the short request, longest over shortest": round(max(host) / min(host), 2),
     }
 
 

@@ -2,6 +2,8 @@
 
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from PIL import Image
 
 import aotpress
 import toys
+from aotpress.serving.estimate.decoder import decoder_timed
 from aotpress.serving.estimate.dry_run import DryRun, Work
 from aotpress.serving.estimate.measurements import CAPACITY, Measurements
 from processes import TESTS
@@ -118,6 +121,25 @@ def test_compiled_requests_correct_the_seconds_of_an_eager_one(flux):
     assert measurements.seconds(eager) == pytest.approx(3 * eager.module_seconds, rel=0.25)
 
 
+def test_long_requests_tell_what_the_decoder_costs_in_a_short_one():
+    """Their own errors are larger than the decoder's whole share."""
+    measurements = Measurements()
+    for decoded, error in ((1e4, 1), (1e4, 0.95), (2e4, 1), (4e4, 1.1), (1e4, 0.97)):
+        measurements.add(Work(3, 1000, decoded), 3 * error + 1e-6 * decoded, 1e-6 * decoded)
+    assert measurements.seconds(Work(0.3, 100, 1e5)) == pytest.approx(0.4, rel=0.25)
+
+
+def test_only_the_requests_own_decoding_is_timed_and_no_hook_stays(flux):
+    decode = partial(flux.vae.decode, torch.zeros(1, 4, 8, 8, device=flux.device))
+    with decoder_timed(flux) as seconds, ThreadPoolExecutor() as pool:
+        pool.submit(decode).result()
+        torch.compile(decode, backend="eager", fullgraph=True)()
+        assert seconds == []
+        flux(**CALL)
+    assert [each > 0 for each in seconds] == [True]
+    assert not flux.vae.decoder._forward_hooks | flux.vae.decoder._forward_pre_hooks
+
+
 def test_what_forks_measure_corrects_the_seconds():
     def seconds(work):
         return 2.5 + 1.4 * work.module_seconds + 1e-4 * work.calls + 2e-6 * work.decoded
@@ -128,7 +150,7 @@ def test_what_forks_measure_corrects_the_seconds():
     for work in works[:5]:
         if not (worker := os.fork()):
             try:
-                measurements.add(work, seconds(work))
+                measurements.add(work, seconds(work), 2e-6 * work.decoded)
             finally:
                 os._exit(0)
         os.waitpid(worker, 0)

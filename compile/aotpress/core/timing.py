@@ -43,10 +43,8 @@ def seconds(run: Callable[[], object], repeats: int = 1) -> float:
 
 def timed(run: Callable[[], T]) -> tuple[T, float]:
     """Its result, and the seconds until the GPU has finished it."""
-    _wait()
-    start, result = time.perf_counter(), run()
-    _wait()
-    return result, time.perf_counter() - start
+    start, result = clock(), run()
+    return result, clock() - start
 
 
 class Timing(NamedTuple):
@@ -86,6 +84,8 @@ def _kernel_milliseconds(run: Callable[[], object], turn: int) -> float:
     return float(start.elapsed_time(end))
 
 
-def _wait() -> None:
+def clock() -> float:
+    """In seconds, once the GPU has finished its work."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    return time.perf_counter()

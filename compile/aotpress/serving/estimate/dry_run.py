@@ -19,6 +19,7 @@ from torch.overrides import _pop_mode_temporarily
 
 from ...core.calls.call import Call
 from ...core.calls.containers import Stateful
+from ...core.collector import without_collections
 from ...core.modules.components import components
 from ...core.modules.forward import PATCHED
 from ...errors import summary
@@ -69,6 +70,7 @@ class DryRun:
         self._calls: dict[type, Call] = {}
         self._is_denoised = False
 
+    @without_collections()  # or its short-lived copies would grow old, and set off a full one
     def run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> DryRun:
         twin = self._module(self.model) if isinstance(self.model, nn.Module) else self._pipeline()
         if not self._unreached:

@@ -14,6 +14,7 @@ from ...core.timing import timed
 from ...environment import on_zerogpu
 from ..load.loader import report
 from ..runtime import active_interceptor
+from .decoder import decoder_timed
 from .dry_run import DryRun
 from .measurements import CAPACITY, Measurements
 
@@ -73,10 +74,11 @@ def _time_requests(cls: Any) -> None:
         measurements = _measurements.get(pipe) if type(pipe) is cls else None
         if measurements is None or len(measurements) == CAPACITY:
             return call(pipe, *args, **kwargs)
-        result, seconds = timed(lambda: call(pipe, *args, **kwargs))
+        with decoder_timed(pipe) as decoding:
+            result, seconds = timed(lambda: call(pipe, *args, **kwargs))
         run = DryRun(pipe).run(args, kwargs)
         if run.work.is_known and not run.unknown:
-            measurements.add(run.work, seconds)
+            measurements.add(run.work, seconds, sum(decoding))
         return result
 
     cls.__call__ = timing
