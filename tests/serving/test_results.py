@@ -31,6 +31,7 @@ class Everything(nn.Module):
             "an argument": text,
             "a view of an argument": text[:, 1:].mT,
             "an argument or a copy": text.contiguous(),
+            "an argument after dropout": nn.functional.dropout(text, training=False),
             "an argument times ones": text * torch.ones_like(text),
         }
 

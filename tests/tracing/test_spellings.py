@@ -75,6 +75,10 @@ STEPS = {
         ],
         [lambda x, y, w: y * w + x, lambda x, y, w: torch.add(y, x * w, alpha=2), lambda x, y, w: x * w - y],
     ),
+    "dropout": (
+        [lambda x: F.dropout(x, training=False), lambda x: torch.dropout(x, 0.0, True), lambda x: x],
+        [lambda x: F.dropout(x, 1.0)],
+    ),
     "cast": (
         [
             lambda x, like: x.double().type_as(like),
@@ -99,7 +103,7 @@ class Attention(nn.Module):
         q, k = steps["halves"](self.up(x))
         q, k = steps["heads"](q), steps["heads"](k)
         y = (steps["softmax"](steps["scores"](q, k)) @ k).transpose(1, 2).flatten(2)
-        y = steps["joined"](*steps["pairs"](y))
+        y = steps["joined"](*steps["pairs"](steps["dropout"](y)))
         return steps["cast"](steps["gated"](y, steps["power"](x), self.gate).expand_as(x), x)
 
 

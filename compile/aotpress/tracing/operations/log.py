@@ -93,6 +93,8 @@ class OperationLog(TorchDispatchMode):
             given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
         written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
         self._require_temporary(list(map(given.get, written)))
+        if self._spelling > 1 and name == "dropout" and not (given["train"] and given["p"]):
+            return args[0]  # as in eager. Python's dispatcher would copy it.
         if self._copies and (written or "strided" in name or func.namespace not in ("aten", "prim")):
             self.write("contiguous", self._copies)
             self._copies = []
