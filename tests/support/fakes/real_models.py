@@ -1,5 +1,6 @@
 """Repos for the shipped configs' models: config files of full size, and a listing with the weights' sizes."""
 
+import functools
 import json
 import tempfile
 from pathlib import Path
@@ -75,6 +76,12 @@ def _pipeline(repo, name, specs):
 
 def _component(spec, count=None):
     """Its small files, and the sizes of its large ones."""
+    return _made(json.dumps(spec), count)
+
+
+@functools.cache
+def _made(text, count):
+    spec = json.loads(text)
     if spec["class"] == "ByteTokenizer" or not issubclass(library_class(spec["class"]), torch.nn.Module):
         return {"config.json": b"{}"}, {}
     module = make(spec, torch.float32 if spec["class"] in _SAVED_IN_FLOAT32 else torch.bfloat16, "meta")

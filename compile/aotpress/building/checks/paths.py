@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+from typing import Any
 
 from torch import nn
 
@@ -14,13 +15,20 @@ from ...core.modules.components import named_modules
 from ...errors import ConfigError
 from ...sources.base import ModelSource
 from ...sources.pipeline import PipelineSource
+from ...sources.random_weights import weight_bytes
 from .tuning import require_options
 
 
-def require_paths(config: Config, source: ModelSource) -> None:
+def checked_weight_bytes(config: Config, source: ModelSource) -> int:
+    """The paths are checked on the same outline, since making one takes up to a second."""
     if not isinstance(source, PipelineSource):
-        return
-    modules = named_modules(model := source.outline())
+        return source.weight_bytes()
+    require_paths(config, outline := source.outline())
+    return weight_bytes(outline.components.values())
+
+
+def require_paths(config: Config, model: Any) -> None:
+    modules = named_modules(model)
     find_auxiliary(model, config)
     quantization_rules(config, modules, targets_of(model, config))
     for name, axis in config.axes.items():

@@ -114,11 +114,10 @@ def check_inductor_options(config: Config, environment: Environment) -> None:
 def measure(config: Config, log: Log) -> Requirements:
     """From the listing of the model's repo, and its config files."""
     from ... import sources  # takes seconds
-    from .paths import require_paths
+    from .paths import checked_weight_bytes
 
     source = sources.plan(config, downloader := sources.Downloader(config, log))
-    require_paths(config, source)
-    return Requirements(config.dtype, source.weight_bytes(), downloader.size)
+    return Requirements(config.dtype, checked_weight_bytes(config, source), downloader.size)
 
 
 def checked_source(
@@ -126,14 +125,14 @@ def checked_source(
 ) -> tuple[ModelSource, int]:
     """The config's model, downloaded to this machine once all has been found to fit, and its bytes."""
     from ... import sources
-    from .paths import require_paths
+    from .paths import checked_weight_bytes
 
     check_here(config, build_key, machine, Requirements(config.dtype, time=time))
     source = sources.plan(config, downloader := sources.Downloader(config, log))
-    require_paths(config, source)
+    weights = checked_weight_bytes(config, source)
     if downloader.size:
         machine = replace(machine, disk=downloader.capacity())
-    _room(config, machine, Requirements(config.dtype, weights := source.weight_bytes(), downloader.size))
+    _room(config, machine, Requirements(config.dtype, weights, downloader.size))
     downloader.finish()
     return source, weights
 

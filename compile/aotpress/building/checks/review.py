@@ -23,7 +23,7 @@ def review(config: Config, log: Log) -> None:
     source = sources.plan(config.randomised() if config.guided else config, sources.Downloader(config, log))
     if isinstance(source, PipelineSource):
         _require_prompts(config, source.cls)
-    require_paths(config, source)
+        require_paths(config, source.outline())
 
 
 def _require_prompts(config: Config, pipeline: type) -> None:
