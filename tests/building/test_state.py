@@ -39,7 +39,6 @@ def test_only_a_pass_that_concerns_the_package_counts(built, monkeypatch, improv
 def test_list_and_the_page_say_it_and_nothing_is_rebuilt(built, call, monkeypatch):
     store, _ = built("tiny-flux")
     improve(monkeypatch, "rotary_flip")
-    monkeypatch.setenv("COLUMNS", "300")
     assert "A faster build exists" in call("list", "tiny-flux", "--to", store)[1]
     assert json.loads(call("build", "tiny-flux", "--to", store, "--json")[1])[0]["status"] == "skipped"
 

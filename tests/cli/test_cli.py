@@ -77,7 +77,6 @@ def test_a_failed_config_exits_with_1(call, tmp_path):
 
 
 def test_doctor_says_what_to_do(call, tmp_path, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "300")
     assert call("doctor", "--to", tmp_path)[0] == 0
     monkeypatch.setenv("CXX", "/no/compiler")
     code, out, _ = call("doctor", "--to", tmp_path)

@@ -1,6 +1,7 @@
 """Logs go to stderr, and results to stdout."""
 
 import json
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from ..events import Event, redact
 from ..jobs import Outcome
 
 _STYLES = {"start": "dim", "warning": "yellow", "error": "bold red", "traceback": "dim"}
+_ANY_WIDTH = 100_000
+"""In a pipe or a file, a row stays on one line."""
 
 
 def say(text: str, kind: str = "info") -> None:
@@ -47,7 +50,7 @@ def print_rows(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: 
         table.add_column(column.replace("_", " "), overflow="fold")
     for row in rows:
         table.add_row(*(Text(_cell(row.get(column))) for column in filled))
-    Console().print(table)
+    Console(width=None if sys.stdout.isatty() else _ANY_WIDTH).print(table)
 
 
 def _cell(value: object) -> str:

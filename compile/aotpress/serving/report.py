@@ -57,7 +57,9 @@ class Report(_WithTally):
 
     def __str__(self) -> str:
         compiled, calls, reasons = self.compiled_calls, self.compiled_calls + self.eager_calls, self.reasons
-        patched = f"{len(self.patched)} modules are patched"
+        patched = (
+            "1 module is patched" if len(self.patched) == 1 else f"{len(self.patched)} modules are patched"
+        )
         if self.packages:
             patched = f"with {' and '.join(self.packages)}, {patched}"
         share = f"{compiled} of {calls} calls ran compiled"
