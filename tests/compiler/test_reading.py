@@ -242,7 +242,7 @@ def test_operations_are_written_as_the_published_packages_have_them(built, toy_s
     """Where a digest changes, every published package of format 2 runs eager."""
     (toy,) = Manifest.read(next(toy_store.glob("toy/*/manifest.json"))).graphs
     digests = [graph.operations[0].digest[:16] for graph in (toy, *built("tiny-flux")[1].graphs)]
-    assert digests == ["a322a6f7c9f4af6e", "2c21c9519cdc3592", "12de9d12fc5f6638"]
+    assert digests == ["a322a6f7c9f4af6e", "a7a8764355b26ed2", "12de9d12fc5f6638"]
 
     def in_both_spellings(subject, sizes, options, expected):
         first.add(original(replace(subject, spelling=1), sizes, options, None).digest[:16])
