@@ -26,7 +26,7 @@ from ..capture.sharing import joined
 from ..capture.summary import TraceSummary
 from ..shapes.dynamic import AxisError, accepts, out_of_range
 from ..shapes.size_arguments import with_size_arguments
-from ..shapes.strides import with_strides
+from ..shapes.strides import with_argument_orders, with_result_orders
 from .generator import GeneratedGraph, Generator
 from .progress import ProgressTracker
 from .spec import GraphSpec, Settings
@@ -269,8 +269,12 @@ class Compiler:
 
     def _with_strides(self, pending: _PendingGraph) -> _PendingGraph:
         served, device = pending.spec.served(pending.graph.signature), self.settings.environment.device
+        if not served:
+            return pending
         try:
-            return replace(pending, graph=with_strides(pending.graph, served, device)) if served else pending
+            with self.generator.gpu.released():
+                graph = with_argument_orders(pending.graph, served, device)
+            return replace(pending, graph=with_result_orders(graph, served[0], device))
         except GuardError:
             self._discard(pending)
             raise

@@ -77,7 +77,7 @@ class _Submitted(NamedTuple):
 
 
 class Generator:
-    """While it is open, this process holds the GPU's lock unless it compiles or waits for the pool."""
+    """While it is open, this process holds the lock `gpu` unless it compiles, traces or waits."""
 
     def __init__(
         self,
@@ -90,11 +90,11 @@ class Generator:
         with ExitStack() as stack:
             self._scratch = Path(stack.enter_context(TemporaryDirectory(prefix=scratch_prefix(os.getpid()))))
             self._threads = stack.enter_context(ThreadPoolExecutor(256))
-            self._gpu = GpuLock(lock_file := self._scratch / "gpu.lock")
+            self.gpu = GpuLock(lock_file := self._scratch / "gpu.lock")
             setup = partial(_set_up, environment, tuple(libraries))
             self.pool = CompilePool(size.processes, size.threads, lock_file, setup)
             self._submitted: dict[tuple[object, FormKind], _Submitted] = {}
-            stack.enter_context(self._gpu)
+            stack.enter_context(self.gpu)
             stack.callback(self.close_pool)
             self.close = stack.pop_all().close
         start_workers(environment)
@@ -154,7 +154,7 @@ class Generator:
         submitted = self._submitted.pop((spec.identity, kind), None)
         if submitted and not submitted.form.cancel():
             try:
-                with self._log.stage(f"compile {label}"), self._gpu.released():
+                with self._log.stage(f"compile {label}"), self.gpu.released():
                     form = submitted.form.result()
             except BuildError as error:
                 self._log.info(f"{label} is compiled again, by the build's own process: {error}")
@@ -162,8 +162,8 @@ class Generator:
                 self._log.info(f"{label}, beside other graphs: {form.timings}")
                 return form, submitted.built
         task = self._task(spec, kind)
-        with self._log.stage(f"compile {label}"), self._gpu.released():
-            form = task.run(self._gpu)
+        with self._log.stage(f"compile {label}"), self.gpu.released():
+            form = task.run(self.gpu)
         self._log.check(f"{label}: {form.timings}")
         return form, self._threads.submit(form.build.run)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.calls.call import Call, autocast
 from ...core.calls.layouts import Layout, telling_strides
@@ -20,40 +20,35 @@ from ...tracing.cache import Watch
 from ..capture.calls import CapturedCall
 
 
-def with_strides(graph: ExportedGraph, records: Sequence[CapturedCall], device: str) -> ExportedGraph:
-    """Raises GuardError for a call that would run eager, while the build can still go on with the parts."""
-    matcher, argument_orders = Matcher(graph, device), dict[str, tuple[int, ...]]()
+def with_argument_orders(graph: ExportedGraph, records: Sequence[CapturedCall], device: str) -> ExportedGraph:
+    """Raises GuardError for a call that would run eager, while the build can still go on with the parts.
 
-    def results(record: CapturedCall, call: Call) -> Results:
-        sizes, watch = graph.signature.sizes(call.tensor_meta()), Watch()
-        with torch.no_grad(), autocast(call.autocast):
-            found = matcher.inputs(record.module, call, sizes, watch).found
-            if reason := found.unmet(call):
-                raise GuardError(reason, AS_BUILT)
-            return matcher.results(record.module, call, sizes, found, watch)
-
+    It only traces, and so needs no GPU.
+    """
+    matcher, orders = Matcher(graph, device), dict[str, tuple[int, ...]]()
     for record in records:
-        results(record, record.call)
+        _results(matcher, record.module, record.call)
         layouts = {path: Layout.of(record.call.tensors[path]) for path in graph.signature.inputs}
         permuted = {path: each.order for path, each in layouts.items() if each.is_permuted}
-        argument_orders = argument_orders or {
-            path: permuted[path] for path in permuted.keys() - {*graph.channels_last}
-        }
+        orders = orders or {path: permuted[path] for path in permuted.keys() - {*graph.channels_last}}
+    return graph.model_copy(update={"argument_orders": orders})
 
-    first = records[0].restored().call
+
+def with_result_orders(graph: ExportedGraph, record: CapturedCall, device: str) -> ExportedGraph:
+    """Runs eager on one contiguous sample, and records where it lays out a result otherwise than a trace."""
+    first = record.restored().call
     call = first.with_tensors(first.sample(0, graph.signature.sample_dims())).mapped(Tensor.contiguous)
     if not graph.signature.covers(graph.signature.sizes(call.tensor_meta())):
-        return graph.model_copy(update={"argument_orders": argument_orders})
+        return graph
     with torch.no_grad():
-        eager = split_output(call.run(original_forward(records[0].module)))[1].values()
-    traced, result_orders = results(records[0], call), {}
+        eager = split_output(call.run(original_forward(record.module)))[1].values()
+    traced, orders = _results(Matcher(graph, device), record.module, call), {}
     for index, result in enumerate(eager):
         like = torch.empty_strided(result.shape, traced.strides(index, result, result.shape), device="meta")
         if telling_strides(like) != telling_strides(result) and Layout.of(result).is_dense:
-            result_orders[index] = Layout.of(result).order
-    changes = {"argument_orders": argument_orders, "result_orders": result_orders}
-    requires = {*graph.requires} - {"result_orders"} | ({"result_orders"} if result_orders else set())
-    return graph.model_copy(update=changes | {"requires": tuple(sorted(requires))})
+            orders[index] = Layout.of(result).order
+    requires = {*graph.requires} - {"result_orders"} | ({"result_orders"} if orders else set())
+    return graph.model_copy(update={"result_orders": orders, "requires": tuple(sorted(requires))})
 
 
 def in_any_order(graph: ExportedGraph, record: CapturedCall, device: str) -> set[int]:
@@ -66,3 +61,12 @@ def in_any_order(graph: ExportedGraph, record: CapturedCall, device: str) -> set
         placements = Matcher(graph, device).inputs(record.module, call, sizes, Watch()).found.trace.placements
     carried = (index for index in graph.channels_last_state if len(placements[index].strides or ()) == 5)
     return {*carried, *(index for index, each in enumerate(placements) if each.is_up_to_a_kernel)}
+
+
+def _results(matcher: Matcher, module: nn.Module, call: Call) -> Results:
+    sizes, watch = matcher.graph.signature.sizes(call.tensor_meta()), Watch()
+    with torch.no_grad(), autocast(call.autocast):
+        found = matcher.inputs(module, call, sizes, watch).found
+        if reason := found.unmet(call):
+            raise GuardError(reason, AS_BUILT)
+        return matcher.results(module, call, sizes, found, watch)

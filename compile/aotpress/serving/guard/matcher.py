@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from ...lora.inputs import LinearLayers
 from ...precision.schemes import is_quantized
 from ...tracing.cache import Current, Strides, Tracer, Watch
 from ...tracing.operations.log import OTHER_OPERATIONS, UNDO
-from ...tracing.trace import stride_axis
+from ...tracing.trace import Trace, stride_axis
 from ...tracing.weights import Weights
 from .example_call import example_call
 from .results import Results
@@ -52,25 +52,16 @@ class Matcher:
         """`found` is of contiguous tensors. Where other strides could matter, it traces with them too."""
         graph, made = self.graph, found.trace
         paths = graph.signature.inputs.keys() - {*graph.channels_last, *call.size_arguments}
-        layouts = {
-            path: Layout.of(call.tensors[path]) for path in paths if not call.tensors[path].is_contiguous()
-        }
-        weights = [found.snapshot.values[read] for read in dict.fromkeys(made.uses)]
-        plain = [each for each in weights if not is_quantized(each)]
-        strides = list(map(Tensor.stride, plain))
-        watch.checks.append(lambda _: list(map(Tensor.stride, plain)) == strides)
+        layouts = _telling_layouts({path: call.tensors[path] for path in paths}, made)
+        weights = _plain_weights(found)
+        strides, odd = list(map(Tensor.stride, weights)), _odd_strides(weights)
+        watch.checks.append(lambda _: list(map(Tensor.stride, weights)) == strides)
 
-        odd = tuple((index, each.stride()) for index, each in enumerate(plain) if not each.is_contiguous())
         units = frozenset(
             axis for axis, size in sizes.items() if made.may_copy and size == 1 != made.sizes[axis]
         )
-        has_gaps = not all(each.is_dense for each in layouts.values())
         is_permuted = bool(odd) or any(each.is_permuted for each in layouts.values())
-        is_delicate = made.reads_strides or made.may_copy
-        returns_views = any(
-            isinstance(each.memory, str) and each.memory in layouts for each in made.placements
-        )
-        if is_permuted or returns_views or units or (is_delicate and has_gaps):
+        if is_permuted or units or any(_gaps_matter(path, made) for path in layouts):
             gaps = {
                 stride_axis(path, dim): call.tensors[path].stride(dim)
                 for path, layout in layouts.items()
@@ -105,9 +96,9 @@ class Matcher:
             ) as call:
                 found = self._current(module, call, first.sizes, watch)
                 units = frozenset(each for each in batches if found.trace.may_copy and first.sizes[each] != 1)
-                if layouts or units:
+                if any(strides := Strides(layouts, _odd_strides(_plain_weights(found)), units)):
                     sizes = first.sizes | dict.fromkeys(units, 1)
-                    self._with_strides(module, call, sizes, found, Strides(layouts, (), units), watch)
+                    self._with_strides(module, call, sizes, found, strides, watch)
 
     def _current(self, module: nn.Module, call: Call, sizes: Mapping[str, int], watch: Watch) -> Current:
         expected = self._expected(sizes)
@@ -173,3 +164,26 @@ class Matcher:
                 "its weights are not quantised as the graph's are", _NOT_TWICE if used.layout else UNDO
             )
         return used
+
+
+def _telling_layouts(arguments: Mapping[str, Tensor], made: Trace) -> dict[str, Layout]:
+    """Most slices, such as a chunk of frames, count as contiguous, and so need no trace of their own."""
+    layouts = {path: Layout.of(each) for path, each in arguments.items() if not each.is_contiguous()}
+    return {
+        path: each
+        for path, each in layouts.items()
+        if each.is_permuted or each.expanded or _gaps_matter(path, made)
+    }
+
+
+def _gaps_matter(path: str, made: Trace) -> bool:
+    return made.reads_strides or made.may_copy or any(each.memory == path for each in made.placements)
+
+
+def _plain_weights(found: Current) -> list[Tensor]:
+    weights = (found.snapshot.values[read] for read in dict.fromkeys(found.trace.uses))
+    return [each for each in weights if not is_quantized(each)]
+
+
+def _odd_strides(weights: Iterable[Tensor]) -> Hashable:
+    return tuple((index, each.stride()) for index, each in enumerate(weights) if not each.is_contiguous())

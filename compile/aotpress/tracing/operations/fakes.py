@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any, NoReturn
 
 import torch
@@ -23,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...core.calls import scalar_inputs
 from ...core.calls.call import is_plain
+from ...core.values import LITERALS
 from ...format.signature import AS_BUILT
 from ...precision.schemes import is_quantized
 from ..errors import Refusal
@@ -32,6 +34,7 @@ from ..reads.steps import is_opaque
 from .sizes import Sizes
 
 _CPU = torch.device("cpu")
+_NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 _KEEP_TENSORS = "Keep those values in tensors, or move that line out of this module."
 _ABOUT_THE_DEVICE: dict[str, Callable[[torch.device], object]] = {
     "device": lambda device: device,
@@ -256,7 +259,8 @@ class Fakes(TorchFunctionMode):
             kwargs |= {"device": _CPU} if "device" in kwargs else {}
             kwargs.pop("pin_memory", None)
             layout = self._sizes.assuming_nothing() if name == "contiguous" else nullcontext()
-            with _autocast_as_on(device), layout, TraceFunction(recorder):
+            observer = None if self._stays_in_torch(func, (args, kwargs)) else recorder
+            with _autocast_as_on(device), layout, TraceFunction(observer):
                 result = func(*args, **kwargs)
         if name in ("to", "type_as", "cpu", "cuda", "as_tensor") and self._is_elsewhere(result, device):
             result = result.clone()
@@ -267,6 +271,11 @@ class Fakes(TorchFunctionMode):
         elif devices and not made and not is_setter and result is not NotImplemented:
             self._require_answer(func, name, args)
         return result
+
+    def _stays_in_torch(self, func: Any, arguments: Any) -> bool:
+        """Whether it cannot run any of the program's code. Autograd and dispatch modes may have hooks."""
+        has_hooks = self._autograd or torch._C._len_torch_dispatch_stack() > 1
+        return type(func) in _NATIVE and not has_hooks and _is_inert(arguments)
 
     def _require_answer(self, func: Any, name: str, args: Sequence[Any]) -> None:
         """For a function that has taken a tensor, and has given none."""
@@ -313,6 +322,15 @@ class Fakes(TorchFunctionMode):
 _requires_grad = attrgetter("requires_grad")
 
 
+def _is_inert(value: Any) -> bool:
+    """Whether native code can use it without calling a method of the program."""
+    if (cls := type(value)) is slice:
+        return _is_inert((value.start, value.stop, value.step))
+    if cls in (tuple, list, dict, torch.Size):
+        return all(map(_is_inert, value.values() if cls is dict else value))
+    return cls in LITERALS or cls in (FakeTensor, _Claiming, torch.SymInt)
+
+
 def address(fake: Tensor) -> int:
     """The address of its storage."""
     with torch._C.DisableTorchFunction():
@@ -324,7 +342,10 @@ def is_fake(value: object) -> bool:
 
 
 class TraceFunction:
-    """Sets Python's trace function for a while. `contextlib` would be traced like the model's code."""
+    """Sets Python's trace function for a while. `contextlib` would be traced like the model's code.
+
+    From Python 3.12 each change is slow, since all the code on the stack is instrumented again.
+    """
 
     def __init__(self, function: Any) -> None:
         self._function = function

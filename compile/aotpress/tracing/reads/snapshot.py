@@ -9,6 +9,7 @@ from operator import getitem, is_
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...core.dicts import DictCheck, is_versioned
@@ -51,7 +52,8 @@ class Snapshot:
             self._add(values[steps[index].owner], *steps[index][1:3], values[index])
         self._has_versioned = DictCheck(self._versioned.mappings(), self._versioned.are_in_place)
         tensors = {id(each): each for each in values if issubclass(type(each), Tensor)}
-        self._tensors = [(each, each.dtype, each.shape) for each in tensors.values()]
+        with torch._C.DisableTorchFunctionSubclass():  # a quantised weight would answer in Python
+            self._tensors = [(each, each.dtype, each.shape) for each in tensors.values()]
 
     def is_unchanged(self) -> bool:
         try:

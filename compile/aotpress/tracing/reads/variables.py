@@ -70,6 +70,8 @@ class VariableLog:
         self._terms: dict[int, tuple[Any, list[Term]]] = {}
         self._reads: set[int] = set()
         self._pinned: set[Source] = set()
+        self._pinned_terms: dict[int, int] = {}
+        """By a number's id, how many of its terms are pinned. A small int may have thousands."""
         self._ambiguous: set[int] = set()
         """The ids of the floats that may not come from their terms."""
         self._conditions: dict[Term, Any] = {}
@@ -92,11 +94,14 @@ class VariableLog:
         return id(value) in self._terms
 
     def pin(self, number: object) -> None:
-        for term in self._of(number):
+        terms = self._of(number)
+        for term in terms[self._pinned_terms.get(id(number), 0) :]:
             if term.function is None and isinstance(term.operands[0], int):
                 self._pinned.add(term.operands[0])
             else:
                 self._conditions[term] = number
+        if terms:
+            self._pinned_terms[id(number)] = len(terms)
 
     def test(self, function: Callable[..., Any], *operands: Any) -> None:
         """The code branches on `function(*operands)`."""
@@ -134,7 +139,7 @@ class VariableLog:
         if terms:
             self._terms.setdefault(id(number), (number, []))[1].extend(terms)
 
-    def _of(self, number: object) -> Collection[Term]:
+    def _of(self, number: object) -> Sequence[Term]:
         return self._terms[id(number)][1] if id(number) in self._terms else ()
 
     def _is_ambiguous(self, number: object) -> bool:
