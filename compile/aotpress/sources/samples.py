@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -90,7 +91,9 @@ class Sample:
         if not self.has_ssim:
             return None
         lumas = ([np.asarray(frame.convert("L")) for frame in each.frames] for each in (self, other))
-        return float(np.mean(list(map(partial(structural_similarity, win_size=_SSIM_WINDOW), *lumas))))
+        with ThreadPoolExecutor() as pool:
+            each_frame = pool.map(partial(structural_similarity, win_size=_SSIM_WINDOW), *lumas)
+        return float(np.mean(list(each_frame)))
 
 
 def with_prompt(example: Arguments, prompt: str | None) -> Arguments:

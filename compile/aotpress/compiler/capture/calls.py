@@ -55,14 +55,14 @@ class CapturedCall:
         values = {}
 
         def offload(tensor: Tensor) -> Tensor:
-            values[placeholder := placeholders.like(tensor)] = tensor.cpu()
+            values[placeholder := placeholders.like(tensor)] = _moved(tensor, torch.device("cpu"))
             return placeholder
 
         return replace(self._mapped(offload), values=values)
 
     def restored(self) -> CapturedCall:
         def restore(tensor: Tensor) -> Tensor:
-            return self.values.get(tensor, tensor).to(tensor.device)
+            return _moved(self.values.get(tensor, tensor), tensor.device)
 
         return replace(self._mapped(restore), values={})
 
@@ -269,6 +269,14 @@ class _CapturingForward(ForwardWrapper):
 def _copy(tensor: Tensor) -> Tensor:
     with torch.inference_mode(False):  # or it could not be traced
         return tensor.detach().clone()
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory, since CUDA copies to and from other pages on one core."""
+    if tensor.device == device:
+        return tensor
+    pinned = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+    return torch.empty_like(tensor, device=device).copy_(pinned)
 
 
 def _digests(structure: Structure) -> tuple[str, str]:
