@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import weakref
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import psutil
@@ -22,6 +23,7 @@ from aotpress.compiler.capture.calls import capture
 from aotpress.compiler.graphs.generator import Generator
 from aotpress.compiler.graphs.pool import CompilePool
 from aotpress.compiler.graphs.pool_size import PoolSize
+from aotpress.compiler.inductor.autotuning import GpuLock
 from aotpress.config import read_config
 from aotpress.environment import detect
 from aotpress.precision.apply import quantize
@@ -80,6 +82,30 @@ def test_code_that_the_program_has_changed_is_compiled_where_the_change_is(
     report = aotpress.load(model, tmp_path, strict=True)
     torch.testing.assert_close(model(*arguments), expected)
     assert report.compiled_calls == 3
+
+
+def test_a_graph_is_checked_and_kept_while_an_earlier_one_still_compiles(tmp_path, monkeypatch):
+    def submit(pool, task):
+        (future := Future()).set_running_or_notify_cancel()
+        tasks.append(lambda: future.set_result(placeholders.loads(task)(GpuLock(tmp_path / "lock"))))
+        return future
+
+    def finish_the_last(event):
+        if tasks and event.kind == "start" and event.text.startswith(("wait for the next", "compile Ada")):
+            tasks.pop()()
+        events.append(str(event))
+
+    tasks, events = [], []
+    monkeypatch.setenv("AOTPRESS_PROCESSES", "1")
+    monkeypatch.setattr(CompilePool, "submit", submit)
+    (file := tmp_path / "mine.toml").write_text(
+        "extends = 'tiny-flux'\naxes = {}\nlora = false\n"
+        "targets = ['transformer.single_transformer_blocks.*.norm', 'transformer.proj_out']"
+    )
+    (result,) = workflow.run([read_config(file)], open_store(tmp_path / "store"), finish_the_last)
+    assert (result.status, result.error) == ("published", None)
+    assert re.findall(r"(\w+), beside other", "\n".join(events)) == ["Linear", "AdaLayerNormZeroSingle"]
+    assert [each.name for each in result.manifest.graphs] == ["AdaLayerNormZeroSingle", "Linear"]
 
 
 def test_a_process_that_is_killed_fails_its_task_alone(tmp_path):

@@ -129,7 +129,7 @@ class Compiler:
         specs, untraceable = self._specs(capture, roles)
         refusals += (Uncompiled.of(group.paths, modules, error) for group, error in untraceable)
         last = {spec.group.module_class: spec for spec in specs}
-        for spec in self._finished_first(specs):
+        for spec in self._as_finished(specs):
             path = spec.records[0].path
             try:
                 if reason := _out_of_range(spec):
@@ -149,14 +149,20 @@ class Compiler:
         self._pending = dict(in_order)
         return refusals
 
-    def _finished_first(self, specs: Sequence[GraphSpec]) -> list[GraphSpec]:
-        """Checking a graph takes traces, which can be made while the pool works on the others."""
-        finished = set[str]()
-        for spec in specs if self.generator.pool else ():
-            with suppress(Exception):  # as in `submit`
-                if self.generator.has_finished(_next_spec(spec, spec.records)):
-                    finished.add(spec.group.module_class)
-        return sorted(specs, key=lambda spec: spec.group.module_class not in finished)
+    def _as_finished(self, specs: Sequence[GraphSpec]) -> Iterator[GraphSpec]:
+        """Checking a graph takes traces, which can be made while the pool works on the others.
+
+        Those of one class stay in their order, since that decides their names.
+        """
+        queues: dict[str, list[GraphSpec]] = {}
+        for spec in specs:
+            queues.setdefault(spec.group.module_class, []).append(spec)
+        while waiting := list(filter(None, queues.values())):
+            index = 0
+            if self.generator.pool:
+                with suppress(Exception):  # as in `submit`
+                    index = self.generator.next_of([_next_spec(each, each.records) for each, *_ in waiting])
+            yield waiting[index].pop(0)
 
     def close(self) -> None:
         """A graph whose C++ is building still goes into the cache."""

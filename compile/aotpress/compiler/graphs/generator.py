@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -90,7 +90,7 @@ class Generator:
         with ExitStack() as stack:
             self._scratch = Path(stack.enter_context(TemporaryDirectory(prefix=scratch_prefix(os.getpid()))))
             self._threads = stack.enter_context(ThreadPoolExecutor(256))
-            self.gpu = GpuLock(lock_file := self._scratch / "gpu.lock")
+            self.gpu = GpuLock(lock_file := self._scratch / "gpu.lock", goes_first=True)
             setup = partial(_set_up, environment, tuple(libraries))
             self.pool = CompilePool(size.processes, size.threads, lock_file, setup)
             self._submitted: dict[tuple[object, FormKind], _Submitted] = {}
@@ -120,8 +120,17 @@ class Generator:
         submitted = self._submitted.get((spec.identity, "plain"))
         return bool(submitted and (submitted.form.running() or submitted.form.done()))
 
-    def has_finished(self, spec: GraphSpec) -> bool:
-        return self.has_started(spec) and self._submitted[spec.identity, "plain"].form.done()
+    def next_of(self, specs: Sequence[GraphSpec]) -> int:
+        """The index of one that the pool has finished, or else 0. If it has begun that, it waits for any."""
+        forms = {
+            self._submitted[spec.identity, "plain"].form: index
+            for index, spec in enumerate(specs)
+            if self.has_started(spec)
+        }
+        if 0 in forms.values() and len(forms) > 1 and not any(map(Future.done, forms)):
+            with self._log.stage("wait for the next graph"), self.gpu.released():
+                wait(forms, return_when=FIRST_COMPLETED)
+        return next((index for form, index in forms.items() if form.done()), 0)
 
     def generate(self, spec: GraphSpec, name: str) -> GeneratedGraph:
         """Does all that needs the GPU."""

@@ -20,14 +20,16 @@ from torch._inductor.runtime.benchmarking import benchmarker
 class GpuLock:
     """Whoever holds it has the GPU's time and its free memory to itself. It is reentrant."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, goes_first: bool = False) -> None:
+        """One that `goes_first` asks more often than the others, and so nearly always gets the next turn."""
         self._lock = FileLock(file, thread_local=False)
+        self._poll_seconds = 0.001 if goes_first else 0.05
         self.waited = self.held = 0.0
         """In seconds."""
 
     def __enter__(self) -> None:
         start = perf_counter()
-        self._lock.acquire()
+        self._lock.acquire(poll_interval=self._poll_seconds)
         if self._lock.lock_counter == 1:
             self._since = perf_counter()
             self.waited += self._since - start
