@@ -87,6 +87,48 @@ def test_what_new_code_reads_is_guarded_from_then_on(toy_store, monkeypatch):
     assert not runs_compiled(model, report)
 
 
+class Setting:
+    value = 1
+
+    def __index__(self):
+        return self.value
+
+
+class Settings:
+    value = 1
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return [0.5, 1.5, 2.5, self.value][index]
+
+
+ASKING = {
+    "an argument": (Setting, lambda x, setting: x.roll([setting], [0])),
+    "a slice": (Setting, lambda x, setting: x[:, ::setting]),
+    "a sequence": (Settings, lambda x, settings: x * x.new_tensor(settings)),
+}
+
+
+@pytest.mark.parametrize("name", ASKING)
+def test_a_number_that_torch_asks_an_object_for_is_guarded(tmp_path, name):
+    cls, use = ASKING[name]
+
+    class Model(nn.Module):
+        setting = cls()
+
+        def forward(self, x):
+            return use(x, self.setting).sin()
+
+    model, x = Model(), torch.randn(4, 4, 4, device=toys.DEVICE)
+    aotpress.publish(model, [lambda: model(x)], name="asking", to=tmp_path)
+    report = aotpress.load(model, tmp_path)
+    for model.setting.value in (1, 2):
+        torch.testing.assert_close(model(x), Model.forward(model, x))
+    assert (report.compiled_calls, report.eager_calls) == (1, 1)
+
+
 @pytest.mark.parametrize("acts", [lambda size: size > 20, lambda size: size == 25, lambda size: size % 8])
 def test_a_patch_that_acts_on_some_sizes_leaves_the_others_compiled(toy_store, monkeypatch, acts):
     monkeypatch.setattr(F, "gelu", lambda x, approximate: x if acts(x.shape[1]) else gelu(x))

@@ -1,5 +1,7 @@
 """A compiled call's results have eager's strides, and share memory just where eager's do."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,6 +11,7 @@ from torch import nn
 import aotpress
 import toys
 from aotpress.core import aliasing
+from aotpress.tracing import cache as traces
 from aotpress.tracing.operations import log
 
 AXES = {
@@ -100,6 +103,18 @@ def test_a_result_that_the_caller_changes_is_no_weight_and_no_constant_of_the_gr
             assert_as_eagers(found := model(x), WithWeights.forward(model, x), {"x": x, "bias": model.bias})
         for name in ("plus zeros", "a constant", "a view of one"):
             found[name].add_(1)
+
+
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
+def test_the_first_call_with_a_slice_of_frames_needs_no_trace(tmp_path, weights):
+    model = nn.Conv2d(4, 4, 3).to(toys.DEVICE).requires_grad_(False)
+    x = torch.randn(2, 4, 24, 8, device=toys.DEVICE)[:, :, 8:16]
+    aotpress.publish(model, [lambda: model(x)], name="frames", to=tmp_path)
+    traces._known.cache_clear()
+    aotpress.load(model.to(memory_format=weights), tmp_path, strict=True)
+    with mock.patch.object(traces, "trace") as trace, torch.backends.cudnn.flags(True, allow_tf32=False):
+        assert_as_eagers({"y": model(x)}, {"y": nn.Conv2d.forward(model, x)}, {"x": x})
+    trace.assert_not_called()
 
 
 def test_a_layout_that_only_eagers_kernel_knows_is_recorded(tmp_path, monkeypatch):

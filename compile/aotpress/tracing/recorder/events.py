@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ...errors import summary
 from ...precision.linear import LINEARS
 from ..errors import Refusal, is_the_models, quoted_line
-from ..operations.fakes import is_fake
+from ..operations.fakes import Fakes, is_fake
 from ..reads.arguments import ArgumentLog
 from ..reads.log import ReadLog
 from . import allowed, frames
@@ -232,10 +232,14 @@ class Recorder:
             (_, cache), self._skipped = self._skipped, None
             if cache and any(map(is_fake, tree_leaves(result))):  # raising keeps them out of the cache
                 raise self._questions.filling(cache, frame.f_code.co_name)
-        elif self._followed.pop(frame, None) and frame.f_back:
-            caller = self._followed.get(frame.f_back)
-            if caller.is_native if caller else not allowed.is_ours(home(frame.f_back)):
-                self.uses.use(result)
+        elif self._followed.pop(frame, None) and frame.f_back and not self._sees_the_result(frame.f_back):
+            self.uses.use(result)
+
+    def _sees_the_result(self, caller: FrameType) -> bool:
+        """Whether followed code gets it next. Our frames pass it on, unless they have called torch."""
+        if followed := self._followed.get(caller):
+            return not followed.is_native
+        return allowed.is_ours(module := home(caller)) and module != Fakes.__module__
 
     def _on_exception(self, frame: FrameType, error: BaseException) -> None:
         """The code may catch it and go on, where eager would not have raised."""
