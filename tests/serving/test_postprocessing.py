@@ -35,6 +35,20 @@ def test_the_values_are_the_same(dtype, output_type, channels, normalize, first)
     torch.testing.assert_close(video, before, equal_nan=True)
 
 
+@pytest.mark.parametrize("step", ["postprocess", "pt_to_numpy"])
+@pytest.mark.parametrize("subclass", [False, True])
+def test_a_video_goes_through_a_step_that_the_program_has_replaced(step, subclass):
+    def replacement(*_, **__):
+        return np.full((2, 4, 4, 3), 7)
+
+    processor = type("Mine", (VideoProcessor,), {step: replacement})() if subclass else VideoProcessor()
+    postprocessing.install(pipe := SimpleNamespace(video_processor=processor))
+    vars(processor).update({} if subclass else {step: replacement})
+    assert (processor.postprocess_video(torch.zeros(1, 3, 2, 4, 4)) == 7).all()
+    postprocessing.remove(pipe)
+    assert "postprocess_video" not in vars(processor)
+
+
 def test_load_installs_it_and_the_programs_own_steps_still_run(built):
     pipe, image = aotpress.from_config("tiny-flux"), torch.zeros(1, 3, 4, 4)
     aotpress.load(pipe, built("tiny-flux")[0])

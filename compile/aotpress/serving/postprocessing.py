@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,20 @@ _STEPS = ("postprocess", "pt_to_numpy", "numpy_to_pil")
 
 def install(pipe: Any) -> None:
     for processor in _processors(pipe):
-        vars(processor).setdefault("postprocess", partial(_postprocess, processor))
+        for name, ours in _REPLACEMENTS.items():
+            if hasattr(processor, name):
+                vars(processor).setdefault(name, partial(ours, processor))
 
 
 def remove(pipe: Any) -> None:
     for processor in _processors(pipe):
-        if getattr(vars(processor).get("postprocess"), "func", None) is _postprocess:
-            del vars(processor)["postprocess"]
+        for name in _REPLACEMENTS:
+            if _is_ours(processor, name):
+                del vars(processor)[name]
+
+
+def _is_ours(processor: Any, name: str) -> bool:
+    return getattr(vars(processor).get(name), "func", None) is _REPLACEMENTS[name]
 
 
 def _processors(pipe: Any) -> Iterator[Any]:
@@ -31,18 +38,47 @@ def _processors(pipe: Any) -> Iterator[Any]:
 
 def _postprocess(processor: Any, image: Any, output_type: str = "pil", *args: Any, **kwargs: Any) -> Any:
     own = partial(type(processor).postprocess, processor, image)
-    is_rgb = isinstance(image, Tensor) and image.ndim == 4 and image.shape[1] == 3
-    if not (output_type in ("pil", "np") and is_rgb and _has_diffusers_steps(processor)):
+    if not (output_type in ("pil", "np") and _is_rgb(image, 4) and _has_diffusers_steps(processor)):
         return own(output_type, *args, **kwargs)
-    pixels = own("pt", *args, **kwargs).permute(0, 2, 3, 1)
-    pixels = pixels.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    pixels = _channels_last(own("pt", *args, **kwargs))
     if output_type == "np":
-        return pixels.cpu().numpy()
+        return _array(pixels)
     if not ((pixels >= 0) & (pixels <= 1)).all():  # each library casts NaN and the like in its own way
         return own(output_type, *args, **kwargs)
     from PIL import Image
 
     return list(map(Image.fromarray, pixels.mul_(255).round_().byte().cpu().numpy()))
+
+
+def _postprocess_video(processor: Any, video: Any, output_type: str = "np", **kwargs: Any) -> Any:
+    """diffusers would copy the arrays once more, to stack them."""
+    own = type(processor).postprocess_video
+    is_diffusers = own.__module__ == "diffusers.video_processor" and _has_diffusers_steps(processor)
+    if output_type == "np" and _is_rgb(video, 5) and is_diffusers and _is_ours(processor, "postprocess"):
+        return _array(_channels_last(own(processor, video, "pt", **kwargs)))
+    return own(processor, video, output_type, **kwargs)
+
+
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "postprocess": _postprocess,
+    "postprocess_video": _postprocess_video,
+}
+
+
+def _is_rgb(value: Any, dims: int) -> bool:
+    return isinstance(value, Tensor) and value.ndim == dims and value.shape[1] == 3
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    return images.movedim(-3, -1).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
+def _array(pixels: Tensor) -> Any:
+    """NumPy asks for huge pages, and a video's copy is mostly the faults of small ones."""
+    import numpy as np
+
+    torch.from_numpy(array := np.empty(pixels.shape, np.float32)).copy_(pixels)
+    return array
 
 
 def _has_diffusers_steps(processor: Any) -> bool:
