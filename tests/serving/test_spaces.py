@@ -106,6 +106,34 @@ print(aotpress.report(model))
     assert reason.endswith("built for 4 to 32. Widen that axis's `range` in the config, and build again.")
 
 
+def test_a_worker_opens_the_graphs_as_soon_as_cuda_starts(toy_store):
+    script = """
+import sys, threading, torch, aotpress
+torch.cuda.is_available = torch.cuda.is_available if os.path.exists("/dev/nvidiactl") else lambda: False
+import toys
+from aotpress.serving import runtime, warmup
+queued = len(torch.cuda._queued_calls)
+aotpress.load(model := toys.stack(), sys.argv[1])
+if toys.DEVICE == "cpu":  # it has no CUDA to start
+    warmup._warm_up.__defaults__ = ("cpu",)
+    spaces.zero.torch.init = lambda _: [call() for call, _ in torch.cuda._queued_calls[queued:]]
+
+@spaces.GPU
+@torch.no_grad()
+def infer():
+    for thread in (each for each in threading.enumerate() if "_warm_up" in each.name):
+        thread.join()
+    before = len(runtime._functions)
+    model(*toys.inputs())
+    return before, len(runtime._functions)
+
+print(len(runtime._functions), *infer(), aotpress.report(model).compiled_calls)
+"""
+    with FakeScheduler() as scheduler:
+        space = python("-c", PREAMBLE + script, toy_store, **scheduler.variables)
+    assert space.stdout.split()[-4:] == ["0", "1", "1", "3"], space.stderr
+
+
 def test_a_round_trip_beside_the_oldest_libraries(built, hub):
     """`make test` has installed aotpress together with their pins, which fails if it needs to move one."""
     script = """

@@ -18,7 +18,7 @@ from ...hub import requests
 from ...hub.links import folder_cure
 from ...precision.emulation import outside_emulation
 from ...store import Listing, Location, PackageId, Store, open_store
-from .. import postprocessing, text_attention
+from .. import postprocessing, text_attention, warmup
 from ..guard.candidate import Fetch
 from ..guard.guard import Guard, guard_of
 from ..lossy import plan as lossy
@@ -73,6 +73,7 @@ def remember(model: Any, found: Report) -> Report:
         postprocessing.install(model)
     if found.patched and on_zerogpu():
         text_attention.install(model)
+        warmup.install(model)
     collect_once()
     return found
 
