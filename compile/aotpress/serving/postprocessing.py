@@ -74,10 +74,10 @@ def _channels_last(images: Tensor) -> Tensor:
 
 
 def _array(pixels: Tensor) -> Any:
-    """NumPy asks for huge pages, and a video's copy is mostly the faults of small ones."""
+    """A video's copy is mostly page faults. NumPy asks for huge pages, and `zero_` uses all cores."""
     import numpy as np
 
-    torch.from_numpy(array := np.empty(pixels.shape, np.float32)).copy_(pixels)
+    torch.from_numpy(array := np.empty(pixels.shape, np.float32)).zero_().copy_(pixels)
     return array
 
 
