@@ -199,6 +199,17 @@ def test_a_trace_stops_before_a_side_effect_and_names_its_line(toy_store, monkey
     assert (owned.state(), torch.initial_seed()) == (before, seed)
 
 
+@pytest.mark.parametrize(
+    "use", [lambda x: x.apply_(abs), lambda x: x.map_(x, max), lambda x: x.map2_(x, x, max)]
+)
+def test_a_function_of_each_value_runs_eager(toy_store, monkeypatch, use):
+    with_hook(monkeypatch, lambda context: use(context.cpu() + 1))
+    report = aotpress.load(model := toys.stack(), toy_store)
+    model(*toys.inputs())
+    assert report.eager_calls == 3
+    assert "hands a tensor's values to a Python function" in report.reasons[0]
+
+
 def own_things(owned):
     made = {"items": [*owned.items], "array": owned.array + 1, "module": nn.SiLU()}
     made["items"].sort()

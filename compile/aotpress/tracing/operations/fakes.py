@@ -240,6 +240,8 @@ class Fakes(TorchFunctionMode):
             raise Refusal(f"it changes `{self.inputs[address(args[0])]}`")
         if name in ("numpy", "__array__"):
             raise Refusal("it takes a tensor's values to NumPy", _KEEP_TENSORS)
+        if name in ("apply_", "map_", "map2_"):  # torch would read the memory that a fake does not have
+            raise Refusal("it hands a tensor's values to a Python function", _KEEP_TENSORS)
         is_setter = name == "__set__"
         if name in ("__get__", "__set__"):  # of a property
             name = func.__self__.__name__
