@@ -203,7 +203,8 @@ def test_a_trace_stops_before_a_side_effect_and_names_its_line(toy_store, monkey
     "use", [lambda x: x.apply_(abs), lambda x: x.map_(x, max), lambda x: x.map2_(x, x, max)]
 )
 def test_a_function_of_each_value_runs_eager(toy_store, monkeypatch, use):
-    with_hook(monkeypatch, lambda context: use(context.cpu() + 1))
+    values = torch.ones(2)
+    with_hook(monkeypatch, lambda _: use(values))
     report = aotpress.load(model := toys.stack(), toy_store)
     model(*toys.inputs())
     assert report.eager_calls == 3
