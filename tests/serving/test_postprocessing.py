@@ -49,6 +49,18 @@ def test_a_video_goes_through_a_step_that_the_program_has_replaced(step, subclas
     assert "postprocess_video" not in vars(processor)
 
 
+@pytest.mark.parametrize("name", ["postprocess", "postprocess_video"])
+def test_a_subclass_keeps_its_own_parameters_and_defaults(name):
+    def own(self, frames, output_type="latent", gain=1):
+        return output_type, gain
+
+    postprocessing.install(
+        SimpleNamespace(processor=(mine := type("Mine", (VideoProcessor,), {name: own})()))
+    )
+    assert getattr(mine, name)(frames=None) == ("latent", 1)
+    assert getattr(mine, name)(None, "np", 2) == ("np", 2)
+
+
 def test_load_installs_it_and_the_programs_own_steps_still_run(built):
     pipe, image = aotpress.from_config("tiny-flux"), torch.zeros(1, 3, 4, 4)
     aotpress.load(pipe, built("tiny-flux")[0])

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 _STEPS = ("postprocess", "pt_to_numpy", "numpy_to_pil")
+_BASES = ("diffusers.image_processor.VaeImageProcessor", "diffusers.video_processor.VideoProcessor")
 
 
 def install(pipe: Any) -> None:
     for processor in _processors(pipe):
         for name, ours in _REPLACEMENTS.items():
-            if hasattr(processor, name):
+            if _is_diffusers(processor, name):
                 vars(processor).setdefault(name, partial(ours, processor))
 
 
@@ -53,7 +54,7 @@ def _postprocess(processor: Any, image: Any, output_type: str = "pil", *args: An
 def _postprocess_video(processor: Any, video: Any, output_type: str = "np", **kwargs: Any) -> Any:
     """diffusers would copy the arrays once more, to stack them."""
     own = type(processor).postprocess_video
-    is_diffusers = own.__module__ == "diffusers.video_processor" and _has_diffusers_steps(processor)
+    is_diffusers = _is_diffusers(processor, "postprocess_video") and _has_diffusers_steps(processor)
     if output_type == "np" and _is_rgb(video, 5) and is_diffusers and _is_ours(processor, "postprocess"):
         return _array(_channels_last(own(processor, video, "pt", **kwargs)))
     return own(processor, video, output_type, **kwargs)
@@ -83,9 +84,11 @@ def _array(pixels: Tensor) -> Any:
 
 def _has_diffusers_steps(processor: Any) -> bool:
     """A subclass or the program may have replaced one."""
-    functions = (getattr(type(processor), name) for name in _STEPS)
-    homes = {(each.__module__, each.__qualname__.partition(".")[0]) for each in functions}
-    return (
-        homes == {("diffusers.image_processor", "VaeImageProcessor")}
-        and not vars(processor).keys() & _STEPS[1:]
-    )
+    return all(_is_diffusers(processor, name) for name in _STEPS) and not vars(processor).keys() & _STEPS[1:]
+
+
+def _is_diffusers(processor: Any, name: str) -> bool:
+    """Whether its class has the library's own method. Another may take other arguments."""
+    method = getattr(type(processor), name, None)
+    home = [getattr(method, each, "") for each in ("__module__", "__qualname__")]
+    return ".".join(home).removesuffix(f".{name}") in _BASES

@@ -36,10 +36,8 @@ def _warm_up(device: str = "cuda:0") -> None:
     """Whatever fails here fails again in the request, which reports it."""
     with suppress(RuntimeError):
         _start_libraries(device)
-    candidates = list(_candidates)
-    for binary in filter(
-        None, [each.binary for each in candidates] + [each.with_lora for each in candidates]
-    ):
+    binaries = [binary for each in _candidates for binary in (each.binary, each.with_lora) if binary]
+    for binary in binaries:
         with suppress(GuardError):
             binary.function(torch.device(device))
 
