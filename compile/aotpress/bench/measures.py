@@ -81,7 +81,7 @@ def guard_microseconds(guard: Guard, call: Call) -> float:
         for each in guard.candidates
         if not each.graph.signature.mismatch(call.constants, call.tensor_meta())
     )
-    binaries: list[Any] = [_Replayed(each) for each in (candidate.binary, candidate.with_lora) if each]
+    binaries: list[Any] = list(map(_Replayed, candidate.binaries))
     forward = bare_guard(guard.module, Candidate(candidate.graph, *binaries))
     args, kwargs = call.run(lambda *args, **kwargs: (args, kwargs))
     with torch.no_grad():

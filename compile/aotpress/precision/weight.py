@@ -19,6 +19,9 @@ from .emulation import is_emulating, with_values
 if TYPE_CHECKING:
     from .schemes.base import Scheme
 
+without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+"""Otherwise each look at a quantised weight's shape or dtype runs Python code."""
+
 _META: Any = "meta"
 _METADATA = frozenset(
     (
@@ -84,7 +87,7 @@ class QuantizedWeight(Tensor):
         kwargs, name = kwargs or {}, _name(func)
         if func is not F.linear and args and isinstance(first := args[0], cls):
             if name in _METADATA:
-                with torch._C.DisableTorchFunctionSubclass():
+                with without_subclass_dispatch():
                     return func(*args, **kwargs)
             if name in _LOCATION:
                 return func(first.qdata)
@@ -134,7 +137,7 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_a_view = type(result) is Tensor and any(result._base is each for each in bases)
         return result.as_subclass(_View) if is_a_view else result
 
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_dispatch():
         args, kwargs = tree_map_only(ours, values, (args, kwargs))
         return tree_map_only(Tensor, protected, func(*args, **kwargs))
 

@@ -27,9 +27,6 @@ CompiledFunction = Callable[[list[Tensor]], list[Tensor]]
 _functions: dict[tuple[int, str, torch.device], CompiledFunction] = {}
 _opening = process_lock()
 
-without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
-"""Otherwise each look at a quantised weight's shape or dtype runs Python code."""
-
 
 class Binary:
     """A `.pt2` file. It is opened at the first call, when the GPU is real."""

@@ -11,18 +11,16 @@ from weakref import WeakSet
 import torch
 import torch.nn.functional as F
 
-from ..core.modules.components import named_modules
 from ..errors import GuardError
 from .guard.candidate import Candidate
-from .guard.guard import guard_of
+from .guard.guard import guards_of
 
 _candidates: WeakSet[Candidate] = WeakSet()
 
 
 def install(model: Any) -> None:
     if not torch.cuda.is_initialized():  # or this is a worker already
-        guards = filter(None, map(guard_of, named_modules(model).values()))
-        _candidates.update(each for guard in guards for each in guard.candidates)
+        _candidates.update(each for guard in guards_of(model) for each in guard.candidates)
         _when_cuda_starts()
 
 
@@ -36,8 +34,7 @@ def _warm_up(device: str = "cuda:0") -> None:
     """Whatever fails here fails again in the request, which reports it."""
     with suppress(RuntimeError):
         _start_libraries(device)
-    binaries = [binary for each in _candidates for binary in (each.binary, each.with_lora) if binary]
-    for binary in binaries:
+    for binary in [binary for each in _candidates for binary in each.binaries]:
         with suppress(GuardError):
             binary.function(torch.device(device))
 

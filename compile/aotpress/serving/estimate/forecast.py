@@ -15,12 +15,13 @@ from ...core.calls.outputs import output_builder
 from ...errors import GuardError
 from ...format.graph import Graph
 from ...format.signature import evaluate
+from ...precision.weight import without_subclass_dispatch
 from ...tracing.cache import Watch
 from ...tracing.trace import Trace
 from ..guard.candidate import Candidate
 from ..guard.guard import Guard, joined_reasons
 from ..guard.matcher import Inputs
-from ..runtime import unregistered, without_subclass_dispatch
+from ..runtime import unregistered
 
 
 class UnknownError(Exception):

@@ -49,8 +49,12 @@ class Candidate:
         files = graph.binaries.items()
         return cls(graph, *(Binary(partial(fetch, file), sha256, environment) for file, sha256 in files))
 
+    @property
+    def binaries(self) -> list[Binary]:
+        return list(filter(None, (self.binary, self.with_lora)))
+
     def read(self) -> None:
-        for binary in filter(None, (self.binary, self.with_lora)):
+        for binary in self.binaries:
             binary.read()
 
     def require_fit(self, module: nn.Module, watch: Watch, quantizing: bool) -> None:

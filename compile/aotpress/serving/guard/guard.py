@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...core.calls.call import Call
+from ...core.modules.components import named_modules
 from ...core.modules.forward import PATCHED, ForwardWrapper, is_traced, original_forward
 from ...core.modules.wrappers import hooked_layer, innermost_forwards
 from ...environment import on_zerogpu
@@ -17,6 +18,7 @@ from ...errors import GuardError
 from ...lora import peft_layers
 from ...lora.inputs import uncovered_adapter
 from ...precision.emulation import outside_emulation
+from ...precision.weight import without_subclass_dispatch
 from ...tracing.cache import Current, Watch
 from .. import runtime
 from ..report import Report
@@ -157,7 +159,7 @@ class Guard(ForwardWrapper):
         with suppress(GuardError):
             call = Call.bind(self._signature, args, kwargs)
             route = self._routes.get(call.key(self._varying))
-        with runtime.without_subclass_dispatch():
+        with without_subclass_dispatch():
             is_outdated = route and not all(check(call) for check in route.checks)
         if is_outdated:
             route, self._routes, self.forecasts = None, {}, {}  # they may hold weights that are gone
@@ -213,6 +215,10 @@ def guard_of(module: nn.Module) -> Guard | None:
     """Also where another wrapper has been put around it."""
     guard = getattr(vars(module).get("__getstate__"), "__self__", None)
     return guard if isinstance(guard, Guard) else None
+
+
+def guards_of(model: Any) -> list[Guard]:
+    return list(filter(None, map(guard_of, named_modules(model).values())))
 
 
 def bare_guard(module: nn.Module, candidate: Candidate) -> Guard:

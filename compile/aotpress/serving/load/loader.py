@@ -20,7 +20,7 @@ from ...precision.emulation import outside_emulation
 from ...store import Listing, Location, PackageId, Store, open_store
 from .. import postprocessing, text_attention, warmup
 from ..guard.candidate import Fetch
-from ..guard.guard import Guard, guard_of
+from ..guard.guard import Guard, guard_of, guards_of
 from ..lossy import plan as lossy
 from ..report import CombinedReport, Report
 from .patcher import Patcher
@@ -98,7 +98,7 @@ def unpatched(model: Any) -> Iterator[None]:
 
 
 def _remove_guards(model: Any) -> list[Guard]:
-    guards = list(filter(None, map(guard_of, named_modules(model).values())))
+    guards = guards_of(model)
     for guard in guards:
         guard.remove()
     return guards

@@ -9,13 +9,13 @@ from operator import getitem, is_
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...core.dicts import DictCheck, is_versioned
 from ...core.values import ABSENT, LITERALS, NUMBERS, is_same
 from ...lora.layers import base_of, is_lora_hook
 from ...precision.linear import LINEARS
+from ...precision.weight import without_subclass_dispatch
 from .steps import Read, any_of, class_of, contents, entry, field, items, namespace, result, setting, views
 from .variables import Source
 
@@ -52,7 +52,7 @@ class Snapshot:
             self._add(values[steps[index].owner], *steps[index][1:3], values[index])
         self._has_versioned = DictCheck(self._versioned.mappings(), self._versioned.are_in_place)
         tensors = {id(each): each for each in values if issubclass(type(each), Tensor)}
-        with torch._C.DisableTorchFunctionSubclass():  # a quantised weight would answer in Python
+        with without_subclass_dispatch():
             self._tensors = [(each, each.dtype, each.shape) for each in tensors.values()]
 
     def is_unchanged(self) -> bool:
