@@ -11,17 +11,20 @@ import torch.nn.functional as F
 from model import untrained
 
 PROMPTS = ("discs", "squares", "diamonds", "rings")
-FRAMES, SIDE, SHAPES, BATCH = 8, 64, 3, 4
+FRAMES, SIDE, SHAPES = 32, 64, 3
+BATCHES = (1, 16, 4, 16, 8, 16)
+"""By turns. The clips of a batch have FRAMES in all, and short ones teach more for their time."""
 
 
 def clips(kinds: torch.Tensor) -> torch.Tensor:
-    """(batch, 3, FRAMES, SIDE, SIDE), from -2 to 2."""
+    """(batch, 3, FRAMES // batch, SIDE, SIDE), from -2 to 2."""
 
     def draw(channels: int = 1) -> torch.Tensor:
         return 2 * torch.rand(len(kinds), channels, 1, 1, 1, device=kinds.device) - 1
 
     line, kind = torch.linspace(-1, 1, SIDE, device=kinds.device), kinds.view(-1, 1, 1, 1, 1)
-    t, y, x = torch.linspace(-1, 1, FRAMES, device=kinds.device)[:, None, None], line[:, None], line
+    times = torch.linspace(-1, 1, FRAMES, device=kinds.device)[: FRAMES // len(kinds)]
+    t, y, x = times[:, None, None], line[:, None], line
     pixels = 0.5 * draw(3) + 0.3 * draw(3) * torch.sin(
         8 * (draw() * x + draw() * y) + draw() * t + 3 * draw()
     )
@@ -52,9 +55,8 @@ def train(folder: str, seconds: float, device: str) -> None:
     )
     start, step = time.monotonic(), 0
     while (done := (time.monotonic() - start) / seconds) < 1:
-        parts = 1 if step % 3 == 0 else 4  # short clips teach more for their time
-        kinds = torch.randint(len(PROMPTS), (BATCH * parts,), device=device)
-        noise = torch.randn_like(data := clips(kinds)[:, :, : FRAMES // parts])
+        kinds = torch.randint(len(PROMPTS), (BATCHES[step % len(BATCHES)],), device=device)
+        noise = torch.randn_like(data := clips(kinds))
         sigma = torch.sigmoid(1.5 * torch.randn(len(kinds), device=device) + 1.2)
         with torch.autocast(device, torch.bfloat16):
             noisy = data.lerp(noise, sigma.view(-1, 1, 1, 1, 1))
