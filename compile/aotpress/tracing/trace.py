@@ -18,6 +18,7 @@ from ..core.calls.containers import items_of
 from ..core.calls.layouts import Layout
 from ..core.calls.outputs import split_output
 from ..core.modules.forward import original_forward
+from ..core.stack import in_one_chunk
 from ..core.values import NUMBERS
 from ..errors import GuardError
 from ..format.operations import Operations, TraceOptions
@@ -165,6 +166,7 @@ def trace(
     return replace(found, failure=failure, uses=(), was_disturbed=other.was_disturbed)
 
 
+@in_one_chunk
 def _trace(
     subject: Subject, sizes: Mapping[str, int], options: TraceOptions, expected: Operations | None
 ) -> Trace:

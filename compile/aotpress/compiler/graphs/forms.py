@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 
 from ...core.calls.call import Call, describe_tensor
+from ...core.stack import in_one_chunk
 from ...errors import BuildError
 from ...format.graph import ExportedGraph, graph_stem
 from ...format.signature import Signature
@@ -53,6 +54,7 @@ class FormTask:
     folder: Path
     """For its files."""
 
+    @in_one_chunk
     def run(self, gpu: GpuLock) -> Form:
         spec, settings = self.spec, self.spec.settings
         every, unread = spec.calls(spec.records), spec.group.unread
