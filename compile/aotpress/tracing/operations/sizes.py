@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,6 +15,9 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
 from ...format.signature import TensorSpec, evaluate, is_size_expression
+
+Detached = tuple[sympy.Expr, int]
+"""A size without its trace: its expression, and its value at the trace's sizes."""
 
 
 class _ShapeEnv(ShapeEnv):  # type: ignore[misc, unused-ignore]
@@ -55,6 +58,21 @@ class Sizes:
 
     def spelt(self, size: torch.SymInt | torch.SymFloat | torch.SymBool) -> str:
         return str(self.shape_env.replace(size.node.expr).xreplace(self._names))
+
+    @property
+    def depend_on_values(self) -> bool:
+        """Whether an operation has given a size that only a tensor's values tell."""
+        return len(self.shape_env.var_to_range) > len(self._names)
+
+    def state(self) -> Hashable:
+        """Traces in which this is equal spell a size alike, and take the same branches."""
+        return frozenset(self._sizes.items()), tuple(guard.expr for guard in self.shape_env.guards)
+
+    def detached(self, size: int | torch.SymInt) -> Detached:
+        return (sympy.Integer(size), size) if isinstance(size, int) else (size.node.expr, size.node.hint)
+
+    def attached(self, size: Detached) -> int | torch.SymInt:
+        return self.shape_env.create_symintnode(size[0], hint=size[1])
 
     def assuming_nothing(self) -> AbstractContextManager[None]:
         """For choices that torch makes by size, and that give one result either way."""

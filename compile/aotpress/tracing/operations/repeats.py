@@ -1,0 +1,68 @@
+"""An operation on tensors of the same sizes gives the same. A VAE has many such, in several traces."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch.utils._pytree import tree_leaves
+
+from .sizes import Detached, Sizes
+
+_ALWAYS_NEW = ("conv1d", "conv2d", "conv3d", "group_norm", "linalg_vector_norm", "pad", "cat", "softmax")
+"""With the pointwise operations and upsampling, those whose result shares no memory and has a known size."""
+
+
+class _Result(NamedTuple):
+    dtype: torch.dtype
+    shape: Sequence[Detached]
+    strides: Sequence[Detached]
+
+    def made_like(self, fake: FakeTensor, sizes: Sizes) -> Tensor:
+        shape, strides = (list(map(sizes.attached, each)) for each in (self.shape, self.strides))
+        with in_kernel_invocation_manager(fake.fake_mode):
+            meta = torch.empty_strided(shape, strides, dtype=self.dtype, device="meta")
+        return FakeTensor(fake.fake_mode, meta, fake.fake_device)
+
+
+def remembered(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], sizes: Sizes) -> Any:
+    """The operation's result, from any trace that had assumed the same about its sizes."""
+    name = func.__name__.partition(".")[0]
+    is_new = name in _ALWAYS_NEW or name.startswith("upsample") or torch.Tag.pointwise in func.tags
+    if func.namespace != "aten" or func._schema.is_mutable or not is_new:
+        return func(*args, **kwargs)
+    fakes = [each for each in tree_leaves((args, kwargs)) if isinstance(each, FakeTensor)]
+    if not fakes or any(each.constant is not None or each.requires_grad for each in fakes):
+        return func(*args, **kwargs)
+
+    known, key = _known(sizes.state(), _settings()), (func, _key(args), _key(list(kwargs.items())))
+    if key in known:
+        return known[key].made_like(fakes[0], sizes)
+    result = func(*args, **kwargs)
+    is_plain = isinstance(result, FakeTensor) and result._base is None and not sizes.depend_on_values
+    if is_plain and all(result is not each for each in fakes):
+        layout = (list(map(sizes.detached, each)) for each in (result.shape, result.stride()))
+        known[key] = _Result(result.dtype, *layout)
+    return result
+
+
+@lru_cache(maxsize=64)
+def _known(*_: Hashable) -> dict[Hashable, _Result]:
+    return {}
+
+
+def _settings() -> Hashable:
+    """Those of torch that decide a result's dtype. Every fake is on the CPU."""
+    return torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.dtype, _key(value.shape), _key(value.stride()), value.is_conj(), value.is_neg()
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    return value.node.expr if hasattr(value, "node") else repr(value)
