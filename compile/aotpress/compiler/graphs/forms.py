@@ -88,6 +88,7 @@ class FormTask:
         settings = replace(self.spec.settings, torch_state=torch_state())
         if replace(self.spec, settings=settings).identity != identity:
             raise BuildError("the program has changed its code or the settings of torch")
+        gpu.priority = "auxiliary" if self.spec.is_auxiliary else "target"
         return self.run(gpu)
 
 

@@ -90,7 +90,7 @@ class Generator:
         with ExitStack() as stack:
             self._scratch = Path(stack.enter_context(TemporaryDirectory(prefix=scratch_prefix(os.getpid()))))
             self._threads = stack.enter_context(ThreadPoolExecutor(256))
-            self.gpu = GpuLock(lock_file := self._scratch / "gpu.lock", goes_first=True)
+            self.gpu = GpuLock(lock_file := self._scratch / "gpu.lock")
             setup = partial(_set_up, environment, tuple(libraries))
             self.pool = CompilePool(size.processes, size.threads, lock_file, setup)
             self._submitted: dict[tuple[object, FormKind], _Submitted] = {}

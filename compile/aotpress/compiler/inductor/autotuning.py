@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import torch
@@ -16,20 +16,23 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime.benchmarking import benchmarker
 
+Priority = Literal["build", "target", "auxiliary"]
+_POLL_SECONDS: dict[Priority, float] = {"build": 0.001, "target": 0.02, "auxiliary": 0.3}
+"""Whoever asks more often nearly always gets the next turn. The build checks the targets' graphs first."""
+
 
 class GpuLock:
     """Whoever holds it has the GPU's time and its free memory to itself. It is reentrant."""
 
-    def __init__(self, file: Path, goes_first: bool = False) -> None:
-        """One that `goes_first` asks more often than the others, and so nearly always gets the next turn."""
+    def __init__(self, file: Path) -> None:
         self._lock = FileLock(file, thread_local=False)
-        self._poll_seconds = 0.001 if goes_first else 0.05
+        self.priority: Priority = "build"
         self.waited = self.held = 0.0
         """In seconds."""
 
     def __enter__(self) -> None:
         start = perf_counter()
-        self._lock.acquire(poll_interval=self._poll_seconds)
+        self._lock.acquire(poll_interval=_POLL_SECONDS[self.priority])
         if self._lock.lock_counter == 1:
             self._since = perf_counter()
             self.waited += self._since - start
