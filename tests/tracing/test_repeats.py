@@ -62,9 +62,9 @@ def traced(height=12, layouts=None, setting=nullcontext, **changes):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_trace_does_not_depend_on_earlier_ones(name):
-    repeats._known.cache_clear()
+    repeats._shared.cache_clear()
     alone = traced(**CASES[name])
-    repeats._known.cache_clear()
+    repeats._shared.cache_clear()
     for other in CASES.keys() - {name}:
         traced(**CASES[other])
     assert traced(**CASES[name]) == alone == traced(**CASES[name])
@@ -77,7 +77,7 @@ def test_a_later_trace_computes_no_convolution_again(monkeypatch):
 
     original, dispatched = FakeTensorMode.dispatch, []
     monkeypatch.setattr(FakeTensorMode, "dispatch", dispatch)
-    repeats._known.cache_clear()
+    repeats._shared.cache_clear()
     traced()
     traced()
     assert dispatched.count(torch.ops.aten.conv2d.default) == 1

@@ -19,7 +19,7 @@ from ...format.operations import CHECKSUM_LENGTH
 from ..errors import Refusal
 from . import canonical
 from .fakes import Fakes, TraceFunction, address, is_fake
-from .repeats import remembered
+from .repeats import Repeats
 from .shortcuts import plain_result
 from .sizes import Sizes
 
@@ -49,6 +49,7 @@ class OperationLog(TorchDispatchMode):
         """The operations that are not torch's own, like `library::name`."""
         self._fakes = fakes
         self._sizes = sizes
+        self._repeats = Repeats(sizes)
         self._expected = expected
         self._hash = hashlib.sha256(b"" if spelling == 1 else b"spelling %d" % spelling)
         self._spelling = spelling
@@ -104,7 +105,7 @@ class OperationLog(TorchDispatchMode):
             # A CPU's kernel keeps channels last, and a GPU's does not.
             is_contiguous = name == "group_norm" and self._fakes.device(args[0]).type == "cuda"
             if (result := plain_result(func, given, is_contiguous)) is None:
-                result = remembered(func, args, kwargs, self._sizes)
+                result = self._repeats.result(func, args, kwargs)
                 result = result.new_empty(result.shape) if is_contiguous else result
         if "values" in given and name == "lift_fresh" and not args[0].untyped_storage().resizable():
             self._fakes.inputs[address(result)] = "an array"  # which eager's tensor shares its memory with

@@ -29,29 +29,36 @@ class _Result(NamedTuple):
         return FakeTensor(fake.fake_mode, meta, fake.fake_device)
 
 
-def remembered(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], sizes: Sizes) -> Any:
-    """The operation's result, from any trace that had assumed the same about its sizes."""
-    name = func.__name__.partition(".")[0]
-    is_new = name in _ALWAYS_NEW or name.startswith("upsample") or torch.Tag.pointwise in func.tags
-    if func.namespace != "aten" or func._schema.is_mutable or not is_new:
-        return func(*args, **kwargs)
-    fakes = [each for each in tree_leaves((args, kwargs)) if isinstance(each, FakeTensor)]
-    if not fakes or any(each.constant is not None or each.requires_grad for each in fakes):
-        return func(*args, **kwargs)
+class Repeats:
+    """For one trace. It also takes the results of others, which had assumed just the same until then."""
 
-    known, key = _known(sizes.state(), _settings()), (func, _key(args), _key(list(kwargs.items())))
-    if key in known:
-        return known[key].made_like(fakes[0], sizes)
-    result = func(*args, **kwargs)
-    is_plain = isinstance(result, FakeTensor) and result._base is None and not sizes.depend_on_values
-    if is_plain and all(result is not each for each in fakes):
-        layout = (list(map(sizes.detached, each)) for each in (result.shape, result.stride()))
-        known[key] = _Result(result.dtype, *layout)
-    return result
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._own: dict[Hashable, _Result] = {}
+
+    def result(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        name = func.__name__.partition(".")[0]
+        is_new = name in _ALWAYS_NEW or name.startswith("upsample") or torch.Tag.pointwise in func.tags
+        if func.namespace != "aten" or func._schema.is_mutable or not is_new:
+            return func(*args, **kwargs)
+        fakes = [each for each in tree_leaves((args, kwargs)) if isinstance(each, FakeTensor)]
+        if not fakes or any(each.constant is not None or each.requires_grad for each in fakes):
+            return func(*args, **kwargs)
+
+        sizes, key = self._sizes, (func, _key(args), _key(list(kwargs.items())), _settings())
+        shared = {} if sizes.depend_on_values else _shared(sizes.state())
+        if known := self._own.get(key) or shared.get(key):
+            self._own[key] = known
+            return known.made_like(fakes[0], sizes)
+        result = func(*args, **kwargs)
+        if isinstance(result, FakeTensor) and result._base is None and id(result) not in map(id, fakes):
+            layout = (list(map(sizes.detached, each)) for each in (result.shape, result.stride()))
+            self._own[key] = shared[key] = _Result(result.dtype, *layout)
+        return result
 
 
-@lru_cache(maxsize=64)
-def _known(*_: Hashable) -> dict[Hashable, _Result]:
+@lru_cache(maxsize=256)
+def _shared(_: Hashable) -> dict[Hashable, _Result]:
     return {}
 
 

@@ -16,7 +16,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from ...format.signature import TensorSpec, evaluate, is_size_expression
 
-Detached = tuple[sympy.Expr, int]
+Detached = tuple[sympy.Expr, int | None]
 """A size without its trace: its expression, and its value at the trace's sizes."""
 
 
