@@ -59,10 +59,11 @@ class CompilePool:
         return future
 
     def close(self) -> None:
-        while self._processes:
+        for process in self._processes:
             self._tasks.put(None)
-            end_processes((process := self._processes.pop()).pid)
-            process.wait()
+            end_processes(process.pid)
+        while self._processes:  # each takes a moment to give up its CUDA context
+            self._processes.pop().wait()
 
     def _start(self, threads: int, lock_file: Path, setup: Callable[[], object]) -> subprocess.Popen[bytes]:
         ours, theirs = Pipe()

@@ -73,6 +73,7 @@ def generate(
         _portable(environment),
         descriptors_in_cpp(),
         _without_comments(),
+        _without_advice(),
         V.set_choices_handler(choices),
         (build := CppBuild(scratch)).postponed(),
     ):
@@ -110,6 +111,15 @@ def _without_comments() -> AbstractContextManager[Any]:
 
 
 @contextmanager
+def _without_advice() -> Iterator[None]:
+    """Warnings about torch's own code or about speed. A maintainer can act on none, and the build times it."""
+    with warnings.catch_warnings():
+        for text in ("LeafSpec", "TensorFloat32", "Online softmax", "generation for complex operators"):
+            warnings.filterwarnings("ignore", f"(?s).*{text}")
+        yield
+
+
+@contextmanager
 def _portable(environment: Environment) -> Iterator[None]:
     """Inductor builds for the very CPU that it runs on, and has no option to do otherwise."""
     native_flags = cpp_builder._get_optimization_cflags
@@ -123,8 +133,6 @@ def _portable(environment: Environment) -> Iterator[None]:
         return (generic(found[0]), found[1]) if isinstance(found, tuple) else generic(found)
 
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns about its own code
         stack.enter_context(mock.patch.object(cpp_builder, "_get_optimization_cflags", flags))
         if environment.cuda:  # torch looks once, when it is imported
             stack.enter_context(mock.patch.object(cpp_extension, "CUDA_HOME", str(cuda_home(environment))))
