@@ -17,9 +17,8 @@ def in_one_chunk(function: Callable[P, T]) -> Callable[P, T]:
     CPython keeps frames in chunks of 16 KiB, and maps and unmaps one whenever a call crosses into it.
     """
 
-    @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         return function(*args, **kwargs)
 
     run.__code__ = run.__code__.replace(co_stacksize=_WORDS)
-    return run
+    return wraps(function)(run)

@@ -112,7 +112,7 @@ def _without_comments() -> AbstractContextManager[Any]:
 
 @contextmanager
 def _without_advice() -> Iterator[None]:
-    """Warnings about torch's own code or about speed. A maintainer can act on none, and the build times it."""
+    """Warnings about torch's own code or about speed, on which a maintainer cannot act."""
     with warnings.catch_warnings():
         for text in ("LeafSpec", "TensorFloat32", "Online softmax", "generation for complex operators"):
             warnings.filterwarnings("ignore", f"(?s).*{text}")

@@ -71,7 +71,7 @@ class Sizes:
     def detached(self, size: int | torch.SymInt) -> Detached:
         return (sympy.Integer(size), size) if isinstance(size, int) else (size.node.expr, size.node.hint)
 
-    def attached(self, size: Detached) -> int | torch.SymInt:
+    def attached(self, size: Detached) -> Any:
         return self.shape_env.create_symintnode(size[0], hint=size[1])
 
     def assuming_nothing(self) -> AbstractContextManager[None]:
