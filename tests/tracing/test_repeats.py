@@ -1,7 +1,7 @@
 """A trace is the same whatever the process has traced before."""
 
 import inspect
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 from aotpress.core.calls.call import Call
 from aotpress.core.calls.layouts import Layout
 from aotpress.format.operations import SPELLING
+from aotpress.sources.random_weights import _default_dtype
 from aotpress.tracing.operations import repeats
 from aotpress.tracing.trace import Subject, first_trace
 
@@ -27,22 +28,13 @@ class Convolves(nn.Module):
         return torch.cat([y, y], 2), x[:, :, :8].tanh(), torch.arange(x.shape[2]) * 0.5
 
 
-@contextmanager
-def doubles():
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
 CASES = {
     "plain": {},
     "other sizes": {"height": 5},
     "channels last": {"layouts": {"x": Layout((0, 2, 3, 1))}},
     "a size that the code fixes": {"ask": lambda height: bool(height == 12)},
     "a range that it asks for": {"ask": lambda height: bool(height > 9)},
-    "another default dtype": {"setting": doubles},
+    "another default dtype": {"setting": lambda: _default_dtype(torch.float64)},
     "autocast": {"setting": lambda: torch.autocast("cpu", torch.bfloat16)},
 }
 

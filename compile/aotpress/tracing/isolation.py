@@ -16,6 +16,7 @@ from ..core.collector import without_collections
 from ..core.modules.forward import tracing_in_this_thread
 from ..format.operations import TraceOptions
 from ..precision.emulation import without_modes
+from .autocast import Autocast
 from .errors import Refusal
 
 
@@ -45,23 +46,18 @@ def leaving_modes_as_they_are(context: Context) -> Iterator[None]:
     """The code may switch these for a while, since they are this thread's own. `context` is a copy."""
     context.run(decimal.getcontext)  # its first use sets a variable, and sympy uses it for symbolic sizes
     variables, gradients = dict(context), torch.is_grad_enabled()
-    casts = {each: _autocast(each) for each in DEVICES}
+    casts = {each: Autocast.on(each) for each in DEVICES}
     try:
         yield
-        if gradients != torch.is_grad_enabled() or casts != {each: _autocast(each) for each in DEVICES}:
+        if gradients != torch.is_grad_enabled() or casts != {each: Autocast.on(each) for each in DEVICES}:
             raise Refusal("it leaves gradients or autocast switched otherwise than it found them")
         for variable, value in context.items():
             if variables.get(variable, variable) is not value:
                 raise Refusal(f"it changes the context variable `{variable.name}`")
     finally:
         torch.set_grad_enabled(gradients)
-        for device, (enabled, dtype) in casts.items():
-            torch.set_autocast_enabled(device, enabled)
-            torch.set_autocast_dtype(device, dtype)
-
-
-def _autocast(device: str) -> tuple[bool, torch.dtype]:
-    return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+        for device, cast in casts.items():
+            cast.set_on(device)
 
 
 class _TrueInThisThread:

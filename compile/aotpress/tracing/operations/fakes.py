@@ -27,6 +27,7 @@ from ...core.calls.call import is_plain
 from ...core.values import LITERALS
 from ...format.signature import AS_BUILT
 from ...precision.schemes import is_quantized
+from ..autocast import Autocast
 from ..errors import Refusal
 from ..reads.arguments import ArgumentLog
 from ..reads.log import SPECIAL_METHODS, ReadLog
@@ -374,16 +375,9 @@ def _indexed(device: str | torch.device) -> torch.device:
 
 @contextmanager
 def _autocast_as_on(device: torch.device) -> Iterator[None]:
-    def state(kind: str) -> tuple[bool, torch.dtype]:
-        return torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-
-    def switch(enabled: bool, dtype: torch.dtype) -> None:
-        torch.set_autocast_enabled("cpu", enabled)
-        torch.set_autocast_dtype("cpu", dtype)
-
-    before = state("cpu")
-    switch(*state("cuda") if device.type == "cuda" else before)
+    before = Autocast.on("cpu")
+    (Autocast.on("cuda") if device.type == "cuda" else before).set_on("cpu")
     try:
         yield
     finally:
-        switch(*before)
+        before.set_on("cpu")

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.utils._pytree import tree_leaves
 
+from ..autocast import Autocast
+from .fakes import is_fake
 from .sizes import Detached, Sizes
 
 _ALWAYS_NEW = ("conv1d", "conv2d", "conv3d", "group_norm", "linalg_vector_norm", "pad", "cat", "softmax")
@@ -41,7 +43,7 @@ class Repeats:
         is_new = name in _ALWAYS_NEW or name.startswith("upsample") or torch.Tag.pointwise in func.tags
         if func.namespace != "aten" or func._schema.is_mutable or not is_new:
             return func(*args, **kwargs)
-        fakes = [each for each in tree_leaves((args, kwargs)) if isinstance(each, FakeTensor)]
+        fakes = list(filter(is_fake, tree_leaves((args, kwargs))))
         if not fakes or any(each.constant is not None or each.requires_grad for each in fakes):
             return func(*args, **kwargs)
 
@@ -51,7 +53,7 @@ class Repeats:
             self._own[key] = known
             return known.made_like(fakes[0], sizes)
         result = func(*args, **kwargs)
-        if isinstance(result, FakeTensor) and result._base is None and id(result) not in map(id, fakes):
+        if is_fake(result) and result._base is None and id(result) not in map(id, fakes):
             layout = (list(map(sizes.detached, each)) for each in (result.shape, result.stride()))
             self._own[key] = shared[key] = _Result(result.dtype, *layout)
         return result
@@ -64,7 +66,7 @@ def _shared(_: Hashable) -> dict[Hashable, _Result]:
 
 def _settings() -> Hashable:
     """Those of torch that decide a result's dtype. Every fake is on the CPU."""
-    return torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    return torch.get_default_dtype(), Autocast.on("cpu")
 
 
 def _key(value: Any) -> Hashable:
