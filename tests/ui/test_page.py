@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import shutil
 from contextlib import suppress
 
 import httpx
@@ -18,6 +17,8 @@ from playwright.sync_api import expect
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from aotpress.environment import Environment
+from aotpress.format.manifest import Manifest
+from aotpress.store import open_store
 from fakes import copies
 from fork_server import FRESH
 from pages import add, build, confirm, switch_on, tab, tick
@@ -89,9 +90,10 @@ def test_one_click_publishes_even_if_the_tab_closes_and_the_next_one_skips(visit
         Client(server.url).predict(["tiny-flux"], False, False, api_name="/start")
     expect(page.get_by_role("log")).to_contain_text(re.compile(r", [1-9] s \.\.\."))  # it moves
     page.close()
-    eventually(lambda: list(home.glob("packages/tiny-flux/*/manifest.json")))
-    if not torch.cuda.is_available():  # so that no other test has to build it
-        shared_store("tiny-flux", lambda store: shutil.copytree(home / "packages", store))
+    (file,) = eventually(lambda: list(home.glob("packages/tiny-flux/*/manifest.json")))
+    # So that no other test has to build it. The app still writes to the rest of its store.
+    if not torch.cuda.is_available():
+        shared_store("tiny-flux", lambda store: open_store(store).publish(file.parent, Manifest.read(file)))
 
     page = visit(server.url)
     expect(page.locator("#results .published")).to_be_visible()
@@ -128,7 +130,7 @@ def test_cancel_ends_the_compiler_and_leaves_nothing(visit, server, home):
 
     page = visit(server.url)
     build(page, "tiny-qwen", "tiny-wan")
-    expect(page.get_by_role("log")).to_contain_text(re.compile(r"compile \w+: "))
+    expect(page.get_by_role("log")).to_contain_text(re.compile(r"compile Qwen\w+: "))
     started = family()
     page.set_viewport_size({"width": 390, "height": 800})
     tab(page, "Catalogue")
