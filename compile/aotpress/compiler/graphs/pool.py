@@ -95,7 +95,7 @@ class CompilePool:
 
 
 def serve(descriptor: int, lock_file: str) -> None:
-    from ...core.collector import freeze_once
+    from ...core.collector import freeze_once, without_collections
     from ...events import drop_library_noise
     from ..inductor.autotuning import GpuLock
     from ..placeholders import loads
@@ -108,8 +108,9 @@ def serve(descriptor: int, lock_file: str) -> None:
         freeze_once()
         parent.send("ready")
         while task := parent.recv_bytes():
-            try:
-                result = loads(task)(gpu)
-            except Exception as error:  # noqa: BLE001  The build tries for itself, and has the real error then.
-                result = BuildError(summary(error))
-            parent.send(result)
+            with without_collections():  # Inductor's garbage takes seconds, which the build need not wait for
+                try:
+                    result = loads(task)(gpu)
+                except Exception as error:  # noqa: BLE001  The build tries for itself, and gets the real error.
+                    result = BuildError(summary(error))
+                parent.send(result)
