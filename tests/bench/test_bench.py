@@ -48,6 +48,7 @@ def test_a_space_is_timed_through_the_real_worker(built):
     for row in (eager, ours):
         assert row["cold_seconds"] > row["cold_function_seconds"] > 0
         assert row["lora_seconds"] > row["lora_switch_seconds"] > 0
+        assert bool(row["peak_gb"]) == torch.cuda.is_available()
     assert ours["warm_speedup"] == eager["warm_seconds"] / ours["warm_seconds"]
     assert min(ours["checkpoint_seconds"], ours["lora_prepare_seconds"]) > 0
     assert eager["checkpoint_seconds"] is None

@@ -12,7 +12,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from ... import sources
 from ...building.checkpoint import save
@@ -61,7 +63,15 @@ class SpaceResult:
     """Of that, removing the last LoRA and loading this one."""
     lora_prepare_seconds: float | None = None
     """Converting a LoRA, once and without a GPU."""
+    peak_gb: float | None = None
+    """The most that the worker has allocated on the GPU in any of these requests."""
     error: str | None = None
+
+
+class _Request(NamedTuple):
+    seconds: float
+    switch_seconds: float
+    peak_bytes: int
 
 
 @dataclass
@@ -86,7 +96,7 @@ class Space:
         workload, result = self._started(), self.result
         pipe = workload.model
 
-        def generate(lora: Any) -> tuple[float, float]:
+        def generate(lora: Any) -> _Request:
             request, start = workload.request(self.steps), perf_counter()
             if lora and self.kind == "aotpress":
                 set_loras(pipe, {lora: 1.0})
@@ -95,7 +105,7 @@ class Space:
                 pipe.load_lora_weights(lora.parent, weight_name=lora.name)
             switched = perf_counter()
             request()
-            return perf_counter() - start, switched - start
+            return _Request(perf_counter() - start, switched - start, torch.cuda.max_memory_allocated())
 
         if self.device == "cpu":  # a worker would look for the GPU
             spaces.zero.torch.init = spaces.zero.torch.move = lambda *_, **__: None
@@ -130,20 +140,23 @@ class Space:
             save(pipe, config, None, self.checkpoint)
         return workload
 
-    def _visit(self, pipe: Any, generate: Callable[[Any], tuple[float, float]]) -> None:
-        result, warm = self.result, list[float]()
-        (result.cold_function_seconds, _), result.cold_seconds = _timed(lambda: generate(None))
-        while len(warm) < _WARM_REQUESTS and sum(warm) < _ENOUGH_SECONDS:
-            warm.append(generate(None)[0])
-        result.warm_seconds = statistics.median(warm)
+    def _visit(self, pipe: Any, generate: Callable[[Any], _Request]) -> None:
+        result, warm = self.result, list[_Request]()
+        cold, result.cold_seconds = _timed(lambda: generate(None))
+        result.cold_function_seconds = cold.seconds
+        while len(warm) < _WARM_REQUESTS and sum(each.seconds for each in warm) < _ENOUGH_SECONDS:
+            warm.append(generate(None))
+        result.warm_seconds = statistics.median(each.seconds for each in warm)
         loras: list[Any] = self.loras
         if loras and self.kind == "aotpress":
             prepared = [_timed(partial(prepare_lora, pipe, each)) for each in loras]
             loras = [lora for lora, _ in prepared]
             result.lora_prepare_seconds = statistics.median(seconds for _, seconds in prepared)
-        if loras:  # the first has none to remove, and opens the graphs for LoRAs
-            times = zip(*list(map(generate, loras))[1:], strict=True)
-            result.lora_seconds, result.lora_switch_seconds = map(statistics.median, times)
+        with_loras = list(map(generate, loras))
+        if switches := with_loras[1:]:  # the first has none to remove, and opens the graphs for LoRAs
+            result.lora_seconds = statistics.median(each.seconds for each in switches)
+            result.lora_switch_seconds = statistics.median(each.switch_seconds for each in switches)
+        result.peak_gb = max(each.peak_bytes for each in (cold, *warm, *with_loras)) / 1e9 or None
 
 
 def _timed(function: Callable[[], Any]) -> tuple[Any, float]:
