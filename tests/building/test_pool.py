@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from diffusers.models.transformers.transformer_flux import FluxPosEmbed
 from torch import nn
 
 import aotpress
@@ -54,7 +55,12 @@ def test_the_pool_compiles_what_the_gate_passes_and_is_gone_afterwards(patient, 
         events.append("submitted")
         return submit(pool, task)
 
+    def embed(module, *args, forward=FluxPosEmbed.forward):
+        events.append("predicted")
+        return forward(module, *args)
+
     monkeypatch.setattr(CompilePool, "submit", submit)
+    monkeypatch.setattr(FluxPosEmbed, "forward", embed)
     (file := tmp_path / "mine.toml").write_text(
         "extends = 'tiny-flux'\n"
         "targets = ['transformer.single_transformer_blocks.*.norm', 'transformer.context_embedder']\n"
@@ -67,6 +73,7 @@ def test_the_pool_compiles_what_the_gate_passes_and_is_gone_afterwards(patient, 
     assert sorted(re.findall(r"(\w+), beside other graphs", log)) == ["AdaLayerNormZeroSingle", "Linear"]
     assert sorted(len(each.modules) for each in result.manifest.graphs) == [1, 2]
     assert [each.count("submitted") for each in log.split("sample with eager ...")] == [2, 0]
+    assert log.partition("sample with eager")[0].count("predicted") == len(read_config(file).examples)
     assert all(check.passed for graph in result.manifest.graphs for check in graph.checks)
     assert not pool_processes()
 

@@ -27,7 +27,7 @@ _ALTERED_BYTES = 2e9
 
 @dataclass(frozen=True)
 class Probe:
-    """It holds no tensors on the GPU. They are made when it is run."""
+    """Its own tensors are made when it is run, since the GPU has no room for those of all probes."""
 
     label: str
     source: CapturedCall
@@ -76,9 +76,9 @@ def probes(graph: CompiledGraph, records: Sequence[CapturedCall]) -> Iterator[Pr
     yield from (Probe(label(record, f"call {index + 1}"), record) for index, record in enumerate(records))
 
     # Examples may repeat their inputs, and a weight that is zero switches off all that it multiplies.
-    first, last = records[0], records[-1]
-    yield _altered_probe(first, label(first, "altered"))
+    yield _altered_probe(records[0], label(records[0], "altered"))
 
+    last = records[-1].restored()  # once for all the sizes: a video VAE's call has gigabytes
     unverified = {(axis, end) for axis, ends in signature.axes.items() for end in ends}
     for sizes, is_required in _corners(graph):
         if (is_required or unverified & set(sizes.items())) and signature.covers(sizes):
