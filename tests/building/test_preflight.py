@@ -15,7 +15,7 @@ from aotpress.building.checks import preflight
 from aotpress.building.checks.estimate import Estimate, estimate
 from aotpress.building.request import AlreadyPublished
 from aotpress.building.workers import claims
-from aotpress.config import model_files, read_config
+from aotpress.config import model_files, read_config, shipped
 from aotpress.environment import Environment
 from aotpress.events import Log
 from aotpress.store import open_store
@@ -127,12 +127,19 @@ def test_a_first_autotuned_build_is_refused_if_no_call_fits_its_longest_part(
         assert zerogpu.downloaded == 0
     else:
         assert request.time.quota(request.time.longest_part) <= SECONDS_AT_ONCE[level]
-    assert isinstance(request, str) == (account != "pro" or name in ("wan22-i2v", "guided-vit-b16"))
+    assert isinstance(request, str) == (account != "pro" or name == "guided-vit-b16")
 
 
 def test_flux_fits_one_call_of_a_free_account(run, zerogpu):
     (request,) = run(read_config("flux-dev"), account="free")
     assert 1.5 * request.time.seconds <= SECONDS_AT_ONCE["regular"]
+
+
+def test_a_free_account_can_build_the_shipped_configs_that_the_manual_says():
+    times = {name: estimate(each := read_config(name), each.build_key()) for name in shipped()}
+    refused = {name for name, time in times.items() if time.quota(time.longest_part) > 240}
+    named = ("wan22", "tiny-wan", "qwen-image-whole", "guided-vit", "guided-siglip2")
+    assert refused == {name for name in times if name.startswith(named)}
 
 
 @given(

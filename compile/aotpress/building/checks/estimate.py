@@ -30,7 +30,7 @@ _LEAST_SHARE = 2 / 3
 """The share that a build needs of a stated time, since that has room for a slower card."""
 _LONGEST_SHARE = 0.8
 """As in the log of FLUX, where the longest part is the decoder's graph."""
-_LONGEST_SECONDS, _LONGEST_SLOPE = 35, 0.5
+_LONGEST_SECONDS, _LONGEST_SLOPE = 40, 0.42
 """For longer builds, the line from there to the log of Wan, where it is the gate with its captures."""
 _AUTOTUNE_FACTOR = 4
 _SEARCH_FACTOR = 4
