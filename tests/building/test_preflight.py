@@ -137,7 +137,8 @@ def test_flux_fits_one_call_of_a_free_account(run, zerogpu):
 
 def test_a_free_account_can_build_the_shipped_configs_that_the_manual_says():
     times = {name: estimate(each := read_config(name), each.build_key()) for name in shipped()}
-    refused = {name for name, time in times.items() if time.quota(time.longest_part) > 240}
+    most = SECONDS_AT_ONCE["regular"]
+    refused = {name for name, time in times.items() if time.quota(time.longest_part) > most}
     named = ("wan22", "tiny-wan", "qwen-image-whole", "guided-vit", "guided-siglip2")
     assert refused == {name for name in times if name.startswith(named)}
 

@@ -6,15 +6,14 @@ from functools import partial
 
 from ..compiler.capture.calls import Capture, CapturedCall, Example, capture
 from ..compiler.capture.predictions import predicting_once
-from ..compiler.capture.targets import find_auxiliary, lora_targets, targets_of
+from ..compiler.capture.targets import denoisers, find_auxiliary, lora_targets, targets_of
 from ..compiler.graphs.compiler import Compiler
 from ..compiler.quantize import one_of_each_layout, quantization_rules, unquantized_among
 from ..config import Config
 from ..core.collector import frozen
-from ..core.modules.components import components, named_modules
+from ..core.modules.components import named_modules
 from ..events import Log
 from ..lora.layers import lora_removed
-from ..paths import contains
 from ..precision.apply import quantized_for_a_while
 from ..serving.load.loader import unpatched
 from ..sources.base import Workload
@@ -30,14 +29,11 @@ def submit_early(workload: Workload, config: Config, compiler: Compiler, log: Lo
     plain = unquantized_among(targets | find_auxiliary(model, config), model, config)
     others = one_of_each_layout({path: each for path, each in targets.items() if path not in plain}, rules)
     lora = lora_targets(model, targets, config.lora, Log(log.name, lambda _: None))
-    denoisers = [
-        each for name, each in components(model).items() if any(map(partial(contains, name), targets))
-    ]
     records: list[CapturedCall] = []
 
     def run(example: Example) -> None:
         """In a capture of their own, since before quantising they would join the plain modules' groups."""
-        with predicting_once(denoisers):
+        with predicting_once(denoisers(model).values()):
             records.extend(capture(others, [example]).records)
 
     with unpatched(model), lora_removed(*targets.values()), frozen():
