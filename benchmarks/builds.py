@@ -20,7 +20,8 @@ from aotpress.building.checks.preflight import ZEROGPU_GIB
 from aotpress.config import read_config
 from aotpress.config.schema import Config
 
-CACHES = ("AOTPRESS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+CACHES = ("AOTPRESS_CACHE", "TORCHINDUCTOR_CACHE_DIR")
+"""Triton's is inside Inductor's."""
 
 
 def build(config: Config, folder: Path) -> dict[str, object]:

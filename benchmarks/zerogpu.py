@@ -73,7 +73,7 @@ def main(home: str, reference: str = "flux-dev") -> None:
         variables = scheduler.variables | {
             **{"HF_ENDPOINT": hub.url, "HF_TOKEN": WRITER, "HF_HUB_DISABLE_XET": 1},
             **{"HF_HUB_CACHE": folder / "hub", "AOTPRESS_CACHE": folder / "cache"},
-            **{"TORCHINDUCTOR_CACHE_DIR": folder / "inductor", "TRITON_CACHE_DIR": folder / "triton"},
+            "TORCHINDUCTOR_CACHE_DIR": folder / "inductor",
             "AOTI_DATASET_REPO": "me/aoti",
         }
         with app(folder, PREAMBLE, SPACE_ID="me/press", **variables) as server:

@@ -1,6 +1,7 @@
 """Graphs that are compiled side by side, and the memory that a build leaves on the device."""
 
 import gc
+import inspect
 import logging
 import os
 import re
@@ -14,6 +15,10 @@ import pytest
 import torch
 from diffusers.models.transformers.transformer_flux import FluxPosEmbed
 from torch import nn
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.runtime.benchmarking import InductorBenchmarker, benchmarker
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+from transformers import CLIPVisionConfig, CLIPVisionModel
 
 import aotpress
 import toys
@@ -24,12 +29,14 @@ from aotpress.compiler.capture.calls import capture
 from aotpress.compiler.graphs.generator import Generator
 from aotpress.compiler.graphs.pool import CompilePool
 from aotpress.compiler.graphs.pool_size import PoolSize
-from aotpress.compiler.inductor.autotuning import GpuLock
+from aotpress.compiler.inductor.autotuning import GpuLock, autotuning_under
+from aotpress.compiler.inductor.generate import start_workers
 from aotpress.config import read_config
+from aotpress.core.modules.structure import Structure
 from aotpress.environment import detect
 from aotpress.precision.apply import quantize
 from aotpress.store import open_store
-from processes import eventually
+from processes import eventually, printed_json, python
 
 
 @pytest.fixture
@@ -83,7 +90,7 @@ def test_code_that_the_program_has_changed_is_compiled_where_the_change_is(
 ):
     monkeypatch.setattr(toys, "pooled", lambda context: context.amax(1, keepdim=True))
     with caplog.at_level(logging.INFO, "aotpress"):
-        aotpress.publish(model := toys.stack(), toys.examples(model), name="toy", to=tmp_path)
+        aotpress.publish(model := toys.stack(), toys.examples(model), name="toy", to=tmp_path, lora=True)
     assert "compiled again, by the build's own process: the program has changed its code" in caplog.text
     expected = model(*(arguments := toys.inputs(9)))
     report = aotpress.load(model, tmp_path, strict=True)
@@ -113,6 +120,54 @@ def test_a_graph_is_checked_and_kept_while_an_earlier_one_still_compiles(tmp_pat
     assert (result.status, result.error) == ("published", None)
     assert re.findall(r"(\w+), beside other", "\n".join(events)) == ["Linear", "AdaLayerNormZeroSingle"]
     assert [each.name for each in result.manifest.graphs] == ["AdaLayerNormZeroSingle", "Linear"]
+
+
+def test_a_builds_only_graph_is_compiled_by_its_own_process_before_the_samples(tmp_path, monkeypatch):
+    monkeypatch.setenv("AOTPRESS_PROCESSES", "1")
+    monkeypatch.setattr(CompilePool, "submit", lambda _, task: events.append("submitted"))
+    (file := tmp_path / "mine.toml").write_text(
+        "extends = 'tiny-flux'\naxes = {}\ntargets = ['transformer.proj_out']"
+    )
+    events = []
+    (result,) = workflow.run([read_config(file)], open_store(tmp_path / "store"), events.append, force=True)
+    assert (result.status, result.error) == ("published", None)
+    stages = re.findall(r"submitted|compile Linear:|sample with eager:", "\n".join(map(str, events)))
+    assert stages == ["compile Linear:", "sample with eager:"]
+
+
+def test_another_process_has_the_same_digest_for_a_model_of_transformers(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = CLIPVisionModel(CLIPVisionConfig(**sizes))
+    (file := tmp_path / "model").write_bytes(placeholders.dumps(model))
+    script = (
+        "import json, pathlib, sys\n"
+        "from aotpress.compiler.placeholders import loads\n"
+        "from aotpress.core.modules.structure import Structure\n"
+        "print(json.dumps(Structure(loads(pathlib.Path(sys.argv[1]).read_bytes())).code))"
+    )
+    assert printed_json(python("-c", script, file)) == Structure(model).code
+
+
+def test_launchers_are_built_into_the_cache_that_inductor_reads(monkeypatch):
+    monkeypatch.setattr(
+        os, "environ", {name: each for name, each in os.environ.items() if "TRITON" not in name}
+    )
+    monkeypatch.setattr(AsyncCompile, "use_process_pool", lambda _: True)
+    inductors = triton_cache_dir(0)
+    start_workers(SimpleNamespace(cuda="13.0"))
+    assert os.environ["TRITON_CACHE_DIR"] == inductors
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"max_autotune": True}, {"coordinate_descent_tuning": True}], ids=str
+)
+def test_kernels_are_timed_briefly_unless_small_differences_count(tmp_path, monkeypatch, options):
+    signature = inspect.signature(InductorBenchmarker().benchmark_gpu)
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", signature.bind)
+    with autotuning_under(GpuLock(tmp_path / "lock")), torch._inductor.config.patch(options):
+        (asked := benchmarker.benchmark_gpu(print, rep=40)).apply_defaults()
+    assert asked.arguments["benchmark_iters"] == (100 if options else 25)
+    assert asked.arguments["kwargs"] == {"rep": 40}
 
 
 def test_a_process_that_is_killed_fails_its_task_alone(tmp_path):

@@ -39,7 +39,7 @@ def submit_early(workload: Workload, config: Config, compiler: Compiler, log: Lo
     with unpatched(model), lora_removed(*targets.values()), frozen():
         with log.stage("capture what can start compiling"):
             found = capture(plain, [partial(run, each) for each in workload.examples(2)])
-        compiler.submit(found, roles_of(workload, config, found, lora))
+        compiler.submit(found, roles_of(workload, config, found, lora), is_all=not others)
         with quantized_for_a_while(others, rules):
             repeated = capture(others, [partial(_repeat, each) for each in records])
             compiler.submit(repeated, roles_of(workload, config, repeated, lora))

@@ -48,8 +48,8 @@ def compile_in_parts(
     others = traced.without(main.paths)
     for path in sorted({*roles.auxiliary} - traced.paths):
         log.warning(f"the examples never call the auxiliary module {path}, so it stays eager")
-    for some in (main, others):
-        compiler.submit(some, roles)
+    compiler.submit(main, roles, is_all=not others.groups)
+    compiler.submit(others, roles)
     refused = refusals = compiler.start(main, modules, roles)
     tried, inner = set[str](), list[Uncompiled]()
     while parts := largest_parts(modules, [path for each in refusals for path in each.paths]):

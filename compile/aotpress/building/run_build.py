@@ -76,9 +76,9 @@ def _verified(
     request: BuildRequest, workload: SampledWorkload, compiler: Compiler, build: ResumableBuild, log: Log
 ) -> VerifiedPackage:
     """Eager's sample is made before the model is quantised, and if possible while graphs build."""
-    config, early = _for_the_format(request.source.config, request.build_key, log), None
-    if config.quantize or compiler.generator.pool:
-        early = None if build.has_eager_sample else submit_early(workload, config, compiler, log)
+    config = _for_the_format(request.source.config, request.build_key, log)
+    early = None if build.has_eager_sample else submit_early(workload, config, compiler, log)
+    if config.quantize or compiler.generator.has_tasks:
         build.eager_sample()
     with compiling(
         workload, config, request.build_key, compiler, log, restore=False, early=early

@@ -112,13 +112,18 @@ class Compiler:
         if not self._pending:
             raise self._nothing_compiled()
 
-    def submit(self, capture: Capture, roles: Roles) -> None:
-        """Has the pool start on the graphs that `start` will ask for, as far as they can be foreseen."""
-        for whole in self._specs(capture, roles)[0] if self.generator.pool else ():
-            for spec in () if _out_of_range(whole) else _foreseen(whole):
-                with suppress(Exception):  # `start` meets an error again, and reports it
-                    if not self._cache.has(spec.key):
-                        self.generator.submit(spec)
+    def submit(self, capture: Capture, roles: Roles, is_all: bool = False) -> None:
+        """Has the pool start on the graphs that `start` will ask for, as far as they can be foreseen.
+
+        A build's only graph is left to this process, since the pool would first have to trace it again.
+        """
+        wholes = self._specs(capture, roles)[0] if self.generator.pool else ()
+        specs = [spec for whole in wholes if not _out_of_range(whole) for spec in _foreseen(whole)]
+        for spec in specs:
+            with suppress(Exception):  # `start` meets an error again, and reports it
+                is_alone = is_all and len(specs) == 1 and not spec.takes_lora
+                if not (is_alone or self._cache.has(spec.key)):
+                    self.generator.submit(spec)
 
     def start(self, capture: Capture, modules: Mapping[str, nn.Module], roles: Roles) -> list[Uncompiled]:
         """Does all that needs the GPU. The C++ goes on building in the background."""

@@ -116,6 +116,10 @@ class Generator:
                 form = self.pool.submit(dumps(partial(self._task(spec, kind).run_elsewhere, spec.identity)))
                 self._submitted[spec.identity, kind] = _Submitted(form, self._threads.submit(_built, form))
 
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._submitted)
+
     def has_started(self, spec: GraphSpec) -> bool:
         submitted = self._submitted.get((spec.identity, "plain"))
         return bool(submitted and (submitted.form.running() or submitted.form.done()))

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from filelock import FileLock
+from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime.benchmarking import benchmarker
@@ -19,6 +20,8 @@ from torch._inductor.runtime.benchmarking import benchmarker
 Priority = Literal["build", "target", "auxiliary"]
 _POLL_SECONDS: dict[Priority, float] = {"build": 0.001, "target": 0.02, "auxiliary": 0.3}
 """Whoever asks more often nearly always gets the next turn. The build checks the targets' graphs first."""
+_BRIEF = {"benchmark_iters": 25, "max_benchmark_duration": 5}
+"""Runs and milliseconds, a quarter and a fifth of Inductor's. The shortest run counts, and comes early."""
 
 
 class GpuLock:
@@ -73,8 +76,9 @@ def autotuning_under(lock: GpuLock) -> Iterator[None]:
             run_block(wrapper)
 
     def locked_benchmark(*args: Any, **kwargs: Any) -> Any:
+        is_searching = config.max_autotune or config.coordinate_descent_tuning  # for small differences
         with lock:
-            return benchmark(*args, **kwargs)
+            return benchmark(*args, **kwargs if is_searching else _BRIEF | kwargs)
 
     with (
         mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block", locked_block),

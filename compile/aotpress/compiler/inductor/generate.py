@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from torch._inductor.codegen import triton as triton_codegen
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.virtualized import V
 from torch.utils import cpp_extension
 
@@ -56,6 +58,8 @@ def inductor_options(environment: Environment, config: Config) -> dict[str, Any]
 def start_workers(environment: Environment) -> None:
     """Until its worker processes are up, which takes seconds, Inductor compiles one kernel after another."""
     if environment.cuda:
+        # Inductor would set this midway, and then build each launcher again, one after the other.
+        os.environ["TRITON_CACHE_DIR"] = triton_cache_dir(0)
         AsyncCompile().use_process_pool()
 
 

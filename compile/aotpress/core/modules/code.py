@@ -20,12 +20,18 @@ _DEPTH = 3
 def code_digest(classes: Collection[type], functions: Collection[FunctionType]) -> str:
     """A digest of the methods of some classes, and of the global functions and constants that they use."""
     parts = list(map(_function, functions))
-    members = list(_globals_used([*functions, *_running(classes)]))
+    members = list(_globals_used(running := [*functions, *_running(classes)]))
+    named = {name for each in running if (plain := _plain(each)) for name in _names(plain.__code__)}
     for cls in classes:
         parts.append(_version(cls.__module__.partition(".")[0]))  # covers the library's other files
-        members += [(f"{cls.__name__}.", name, value) for name, value in vars(cls).items()]
+        members += [(f"{cls.__name__}.", *each) for each in vars(cls).items() if _counts(*each, named)]
     parts += [f"{owner}{name}={text}" for owner, name, value in members if (text := _member(name, value))]
     return digest(sorted(set(parts)))
+
+
+def _counts(name: str, value: Any, named: Collection[str]) -> bool:
+    """transformers caches values in private attributes of a class, so those differ between processes."""
+    return name in named or not (name.startswith("_") and _is_literal(value))
 
 
 def _globals_used(functions: Iterable[FunctionType]) -> Iterator[tuple[str, str, Any]]:
