@@ -12,7 +12,6 @@ from typing import Literal
 import torch
 
 from ...core.calls.call import Call, describe_tensor
-from ...core.collector import without_collections
 from ...core.stack import in_one_chunk
 from ...errors import BuildError
 from ...format.graph import ExportedGraph, graph_stem
@@ -56,7 +55,6 @@ class FormTask:
     """For its files."""
 
     @in_one_chunk
-    @without_collections()  # they would take a twelfth of the time
     def run(self, gpu: GpuLock) -> Form:
         spec, settings = self.spec, self.spec.settings
         every, unread = spec.calls(spec.records), spec.group.unread
