@@ -187,6 +187,14 @@ def test_a_trace_with_autograd_is_the_same_from_the_cache_of_fake_tensors():
     assert misses and first != digest_for_a_gpu(lambda x: gradient(x.mT))
 
 
+def test_a_hook_on_saved_tensors_does_not_run_unseen():
+    def doubled(tensor):
+        return 2 * tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(doubled, torch.Tensor.detach):
+        assert "it runs `doubled`" in trace_of(Calls(gradient)).failure.cause
+
+
 @pytest.mark.parametrize("before", [abs, gradient])
 def test_a_write_through_a_composite_operation_is_found_each_time(before):
     for _ in range(2):

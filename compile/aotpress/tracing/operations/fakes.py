@@ -276,8 +276,9 @@ class Fakes(TorchFunctionMode):
         return result
 
     def _stays_in_torch(self, func: Any, arguments: Any) -> bool:
-        """Whether it cannot run any of the program's code. Autograd and dispatch modes may have hooks."""
-        has_hooks = self._autograd or torch._C._len_torch_dispatch_stack() > 1
+        """Whether it cannot run any of the program's code. Saved tensors and dispatch modes have hooks."""
+        packs = self._autograd and torch._C._autograd._top_saved_tensors_default_hooks(True)
+        has_hooks = packs or torch._C._len_torch_dispatch_stack() > 1
         return type(func) in _NATIVE and not has_hooks and _is_inert(arguments)
 
     def _require_answer(self, func: Any, name: str, args: Sequence[Any]) -> None:
