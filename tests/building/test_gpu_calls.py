@@ -116,22 +116,23 @@ def test_each_sample_and_the_gate_can_have_a_call_of_its_own(scheduler, toolkit,
         if request.path == "/schedule" and len(scheduler.calls) >= 2:
             return Reply(429, {"left": 0, "wait": 3600})
 
-    def steps():
-        error, log = built(scheduler, tmp_path, text, preamble=ONE_RESULT_A_CALL, **toolkit)
+    def steps(peak):
+        preamble = f"{ONE_RESULT_A_CALL}import torch\ntorch.cuda.max_memory_allocated = lambda: {peak}\n"
+        error, log = built(scheduler, tmp_path, text, preamble=preamble, **toolkit)
         return error, re.findall(r"\] (asking|compile|sample with \w+|verify)", "\n".join(log))
 
     text = re.sub("targets.*", "targets = ['transformer.norm_out']\nquantize = 'int8'", THREE_GRAPHS)
     scheduler.intercept = refuse_a_third_call
-    error, first = steps()
+    error, first = steps(peak=8e9)
     assert first == ["asking", "sample with eager", "asking", "compile", "verify", "asking"]
     assert error.endswith("The graphs have passed the gate. Left: the AOTI sample.")
     assert not list(tmp_path.glob("store/mine"))
 
     scheduler.intercept = lambda _: None
-    assert steps() == (None, ["asking", "sample with AOTI"])
+    assert steps(peak=5e9) == (None, ["asking", "sample with AOTI"])
     assert not list(tmp_path.glob("store/_unfinished/*"))
     manifest = Manifest.read_complete(next(tmp_path.glob("store/mine/*")))
-    assert (manifest.label, manifest.reused_graphs) == ("int8", 1)
+    assert (manifest.label, manifest.reused_graphs, manifest.peak_gb) == ("int8", 1, 8)
     assert 20 < manifest.samples.psnr < 100  # eager's is still that of the unquantised model
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import time
 
-import torch
-
 from ..compiler.graphs.compiler import Compiler
 from ..compiler.graphs.progress import ProgressTracker
 from ..config import Config
@@ -18,6 +16,7 @@ from .head_start import submit_early
 from .package import compiling, make_manifest, open_compiler
 from .request import AlreadyPublished, BuildOutcome, BuildRequest
 from .resume.build import ResumableBuild
+from .resume.results import with_peak
 from .samples import compared_samples
 from .tuning.package import tuned_package
 
@@ -37,13 +36,12 @@ def run_build(request: BuildRequest, log: Log) -> BuildOutcome:
     )
     rebuild.write_files(config, folder)
     return make_manifest(
-        package,
+        with_peak(package),
         config,
         build_key,
         model_commit=source.commit,
         samples=samples,
         gpu_seconds=round(call.earlier_seconds + time.perf_counter() - began, 1),
-        peak_gb=round(torch.cuda.max_memory_allocated() / 1e9, 1) if environment.cuda else None,
         gpu_size=request.time.size if on_zerogpu() else None,
         command=rebuild.command(config, build_key),
     )

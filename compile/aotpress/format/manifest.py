@@ -119,6 +119,8 @@ class VerifiedPackage(Package):
     """The share of a step's time in eager that is spent in the calls which the graphs serve."""
     reused_graphs: int = 0
     """How many graphs came from the cache, or from an earlier GPU call of the same build."""
+    peak_gb: float | None = None
+    """The most GPU memory that the tensors of its build took."""
 
     @property
     def maxdiff(self) -> float:
@@ -155,8 +157,6 @@ class Manifest(VerifiedPackage, BuildKey):
     samples: Samples | None = None
     gpu_seconds: float | None = None
     """How long the build held the GPU."""
-    peak_gb: float | None = None
-    """The most GPU memory that its tensors took."""
     gpu_size: str | None = None
     """The size of ZeroGPU that it held. None elsewhere."""
     command: str | None = None

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from pydantic import AwareDatetime
 
@@ -26,6 +27,12 @@ from ..request import BuildRequest
 from .folder import folder_of, remove_abandoned
 
 _OWNER, _PACKAGE = "owner.json", "package.json"
+
+
+def with_peak(package: VerifiedPackage) -> VerifiedPackage:
+    """With this call's peak of GPU memory, unless that of the call which ran the gate was higher."""
+    peak = max(package.peak_gb or 0, round(torch.cuda.max_memory_allocated() / 1e9, 1))
+    return package.model_copy(update={"peak_gb": peak or None})
 
 
 class Owner(Record):
@@ -81,7 +88,7 @@ class Results:
 
     def keep_package(self, name: str, package: VerifiedPackage) -> None:
         """Its files are in the subfolder `name` already."""
-        (self.folder / name / _PACKAGE).write_text(package.model_dump_json(), encoding="utf-8")
+        (self.folder / name / _PACKAGE).write_text(with_peak(package).model_dump_json(), encoding="utf-8")
 
     def copy_package(self, name: str, destination: Path) -> None:
         ignored = shutil.ignore_patterns(_PACKAGE)

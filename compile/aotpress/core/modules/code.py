@@ -20,18 +20,12 @@ _DEPTH = 3
 def code_digest(classes: Collection[type], functions: Collection[FunctionType]) -> str:
     """A digest of the methods of some classes, and of the global functions and constants that they use."""
     parts = list(map(_function, functions))
-    members = list(_globals_used(running := [*functions, *_running(classes)]))
-    named = {name for each in running if (plain := _plain(each)) for name in _names(plain.__code__)}
+    members = list(_globals_used([*functions, *_running(classes)]))
     for cls in classes:
         parts.append(_version(cls.__module__.partition(".")[0]))  # covers the library's other files
-        members += [(f"{cls.__name__}.", *each) for each in vars(cls).items() if _counts(*each, named)]
+        members += [(f"{cls.__name__}.", name, value) for name, value in vars(cls).items()]
     parts += [f"{owner}{name}={text}" for owner, name, value in members if (text := _member(name, value))]
     return digest(sorted(set(parts)))
-
-
-def _counts(name: str, value: Any, named: Collection[str]) -> bool:
-    """transformers caches values in private attributes of a class, so those differ between processes."""
-    return name in named or not (name.startswith("_") and _is_literal(value))
 
 
 def _globals_used(functions: Iterable[FunctionType]) -> Iterator[tuple[str, str, Any]]:
@@ -94,6 +88,8 @@ def _names(code: CodeType) -> frozenset[str]:
 def _member(name: str, value: Any) -> str | None:
     value = _out_of_descriptor(value)
     if name.startswith("__") and name != "__call__":  # Python's own differ between its versions
+        return None
+    if name.endswith("_cached_value"):  # transformers sets it once the process has made an instance
         return None
     if isinstance(value, FunctionType):
         return _function(value) + _function(inspect.unwrap(value))
