@@ -1,12 +1,21 @@
 """A build that takes several calls of the real ZeroGPU worker."""
 
 import re
+from dataclasses import replace
 
 import psutil
 import pytest
 from gradio_client import Client
 
+from aotpress.building import workflow
+from aotpress.building.request import AlreadyPublished, GpuCall
+from aotpress.building.run_build import run_build
+from aotpress.compiler.graphs.compiler import Compiler
+from aotpress.compiler.graphs.generator import Generator
+from aotpress.compiler.graphs.progress import Interrupted, Progress
+from aotpress.config import read_config
 from aotpress.format.manifest import Manifest
+from aotpress.store import open_store
 from fakes.loopback import Reply
 from fakes.zerogpu import PREAMBLE, FakeScheduler
 from processes import app, eventually, printed_json, python
@@ -134,6 +143,25 @@ def test_each_sample_and_the_gate_can_have_a_call_of_its_own(scheduler, toolkit,
     manifest = Manifest.read_complete(next(tmp_path.glob("store/mine/*")))
     assert (manifest.label, manifest.reused_graphs, manifest.peak_gb) == ("int8", 1, 8)
     assert 20 < manifest.samples.psnr < 100  # eager's is still that of the unquantised model
+
+
+def test_a_kept_sample_counts_in_a_call_that_ends_before_it_is_needed(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise Interrupted
+
+    def two_calls(request, log):
+        for index, is_sample_first in enumerate((True, False)):
+            monkeypatch.setattr(Generator, "has_tasks", is_sample_first)
+            with pytest.raises(Interrupted):
+                run_build(replace(request, call=GpuCall(100, file := tmp_path / f"{index}.json")), log)
+            found.append(Progress.read(file))
+        return AlreadyPublished()
+
+    found = []
+    monkeypatch.setattr(Compiler, "start", interrupt)
+    monkeypatch.setenv("AOTPRESS_CACHE", str(tmp_path / "cache"))
+    list(workflow.run([read_config("tiny-flux")], open_store(tmp_path / "store"), print, executor=two_calls))
+    assert [(each.has_eager_sample, each.new) for each in found] == [(True, 1), (True, 0)]
 
 
 def test_a_search_goes_on_over_calls_and_from_an_empty_disk(scheduler, toolkit, tmp_path):

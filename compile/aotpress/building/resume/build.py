@@ -33,6 +33,8 @@ class ResumableBuild:
         self._results = None
         if request.call.is_limited:
             self._results = Results(request, Owner.of(request, environment, workload.model))
+        if self.has_eager_sample:
+            progress.reach("has_eager_sample", is_new=False)
 
     @property
     def has_eager_sample(self) -> bool:
@@ -45,7 +47,6 @@ class ResumableBuild:
     @cached_property
     def _eager_sample(self) -> Sample | None:
         if self._results and self.has_eager_sample:
-            self._progress.reach("has_eager_sample", is_new=False)
             return self._results.sample(SEED)
         if (sample := eager_sample(self._workload, self._log)) and self._results:
             self._results.keep_sample(SEED, sample)
